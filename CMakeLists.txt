@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.25)
+project(ddprun VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Multi-node launcher for distributed training")
+
+option(DDPRUN_TESTS "Build the tests" OFF)
+option(DDPRUN_CUDA "Build the NCCL back end where a CUDA toolkit is found" ON)
+option(DDPRUN_WORKER_RUNTIME "Build the worker runtime and the bundled programs" ON)
+option(DDPRUN_SELF_CONTAINED "Link the launcher against nothing but glibc" OFF)
+option(DDPRUN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(DDPRUN_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/scripts/cmake")
+include(Components)
+
+find_package(Threads REQUIRED)
+find_package(Boost 1.81 CONFIG REQUIRED)
+find_package(CLI11 2.1 CONFIG REQUIRED)
+find_package(fmt 9 CONFIG REQUIRED)
+find_package(nlohmann_json 3.11 CONFIG REQUIRED)
+
+add_subdirectory(rendezvous)
+add_subdirectory(agent)
+add_subdirectory(launcher)
+if(DDPRUN_WORKER_RUNTIME)
+  add_subdirectory(worker_runtime)
+endif()
+if(DDPRUN_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+ddprun_report_left_out()

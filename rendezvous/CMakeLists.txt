@@ -1,0 +1,38 @@
+# The protocol stands alone and has no Asio, because workers link it.
+add_library(ddprun_protocol STATIC
+  protocol/codec.cpp
+  protocol/framing.cpp
+  protocol/text.cpp)
+ddprun_expose_headers(ddprun_protocol rendezvous/protocol)
+target_link_libraries(ddprun_protocol
+  PUBLIC ${DDPRUN_FMT}
+  PRIVATE Boost::headers nlohmann_json::nlohmann_json)
+
+add_library(ddprun_rendezvous STATIC
+  client/meeting_point.cpp
+  client/server_link.cpp
+  coordinator/admission.cpp
+  coordinator/assignments.cpp
+  coordinator/board.cpp
+  coordinator/coordinator.cpp
+  coordinator/coordinator_joining.cpp
+  coordinator/gpu_shares.cpp
+  coordinator/inquest.cpp
+  coordinator/lobby.cpp
+  net/address.cpp
+  net/event_loop.cpp
+  net/port_holder.cpp
+  net/sockets.cpp
+  server/front_door.cpp
+  server/rendezvous_server.cpp
+  server/store_server.cpp
+  store/request.cpp
+  store/store.cpp
+  verdict/causes.cpp
+  verdict/error_texts.cpp
+  verdict/judge.cpp
+  verdict/wording.cpp)
+ddprun_expose_headers(ddprun_rendezvous rendezvous)
+target_link_libraries(ddprun_rendezvous
+  PUBLIC ddprun_protocol Threads::Threads
+  PRIVATE Boost::headers)

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "rendezvous/net/address.hpp"
+
+namespace ddprun {
+
+// Where an agent meets the others, and whether it runs the server.
+struct MeetingPlan {
+  enum class Hosting {
+    alone,     // a one-node job: the server is embedded and listens nowhere
+    always,    // node 0 under static flags
+    if_local,  // if this machine owns the endpoint's address
+    elsewhere,
+  };
+
+  std::string job_id;
+  net::Endpoint endpoint;
+  Hosting hosting = Hosting::alone;
+  bool loopback_only = true;
+  bool fixed_master_port = false;  // MASTER_PORT is the endpoint's port
+
+  std::string listen_address() const { return loopback_only ? "127.0.0.1" : ""; }
+};
+
+}  // namespace ddprun

@@ -1,0 +1,239 @@
+#include "rendezvous/client/meeting_point.hpp"
+
+#include <algorithm>
+#include <system_error>
+
+#include <fmt/core.h>
+
+#include "rendezvous/coordinator/admission.hpp"
+#include "rendezvous/net/port_holder.hpp"
+#include "rendezvous/verdict/causes.hpp"
+
+namespace ddprun {
+namespace {
+
+using Hosting = MeetingPlan::Hosting;
+
+constexpr Duration dial_timeout = 3s;
+constexpr Duration first_retry = 4ms;
+constexpr Duration slowest_retry = 200ms;
+// How long whatever holds the endpoint's port gets to answer as a rendezvous server. Another
+// ddprun gets longer, because it may be tearing down the previous job.
+constexpr Duration stranger_on_port = 2s;
+constexpr Duration ddprun_on_port = 10s;
+
+Cause port_in_use(int port, const std::optional<net::PortHolder>& holder) {
+  return rendezvous_cause(
+      fmt::format(
+          "port {} is already in use on {} by {}", port, net::host_name(),
+          holder ? fmt::format("{} (pid {})", holder->name, holder->pid) : "another program"),
+      "choose another port with --master-port or --rdzv-endpoint, or end that program");
+}
+
+}  // namespace
+
+Cause port_cause(int port, const std::error_code& error) {
+  if (error == std::errc::address_in_use) return port_in_use(port, net::find_port_holder(port));
+  return rendezvous_cause(
+      fmt::format("cannot listen on port {} on {}: {}", port, net::host_name(), error.message()),
+      "choose a port above 1023 with --master-port or --rdzv-endpoint");
+}
+
+MeetingPoint::MeetingPoint(net::EventLoop& loop, MeetingPlan plan, JunkLog& junk, Handlers handlers)
+    : loop_(loop),
+      plan_(std::move(plan)),
+      junk_(junk),
+      handlers_(std::move(handlers)),
+      retry_(loop),
+      jitter_(Clock::now().time_since_epoch().count()),
+      port_check_(loop) {}
+
+void MeetingPoint::open() {
+  if (plan_.hosting == Hosting::alone) {
+    server_ = std::make_unique<RendezvousServer>(loop_, plan_.job_id, junk_);
+  }
+  connect();
+}
+
+void MeetingPoint::send(protocol::Message message) {
+  if (const auto* join = std::get_if<protocol::Join>(&message)) rival_join_ = *join;
+  if (link_) link_->send(std::move(message));
+}
+
+void MeetingPoint::redial() { retry("no answer"); }
+
+void MeetingPoint::close(const net::Callback& done) {
+  lifetime_.renew();
+  retry_.cancel();
+  port_check_.cancel();
+  dial_.reset();
+  link_.reset();
+  rival_link_.reset();
+  if (server_) {
+    server_->when_done(done);
+  } else {
+    done();
+  }
+}
+
+void MeetingPoint::connect() {
+  if (server_) {
+    auto [near, far] = net::Stream::pair(loop_);
+    server_->serve(std::move(far), {});
+    attach(std::move(near), {});
+  } else if (job_has_started_) {
+    host_or_dial();  // with the addresses that worked: a job never depends on DNS again
+  } else if (plan_.hosting != Hosting::always || !try_to_host()) {
+    resolve_then(&MeetingPoint::host_or_dial);
+  }
+}
+
+void MeetingPoint::resolve_then(void (MeetingPoint::*next)()) {
+  net::run_in_background(
+      loop_, lifetime_, [host = plan_.endpoint.host] { return net::resolve(host); },
+      [this, next](net::Resolution resolution) {
+        resolution_ = std::move(resolution);
+        (this->*next)();
+      });
+}
+
+void MeetingPoint::host_or_dial() {
+  if (resolution_.addresses.empty()) {
+    retry(fmt::format("cannot resolve {}: {}", plan_.endpoint.host, resolution_.error));
+    return;
+  }
+  if (plan_.hosting == Hosting::if_local && !job_has_started_ &&
+      std::ranges::any_of(resolution_.addresses, net::is_local) && try_to_host()) {
+    return;
+  }
+  dial_ = std::make_unique<net::Dial>(
+      loop_, resolution_.addresses, plan_.endpoint.port, dial_timeout,
+      [this](std::unique_ptr<net::Stream> stream, const std::string& error) {
+        if (!stream) {
+          retry(error);
+          return;
+        }
+        resolution_.addresses = {stream->remote_address()};
+        attach(std::move(stream), resolution_.addresses.front());
+      });
+}
+
+// False if the port is taken, which is fine if a server took it.
+bool MeetingPoint::try_to_host() {
+  try {
+    door_ = std::make_unique<FrontDoor>(
+        net::Listener::tcp(loop_, plan_.listen_address(), plan_.endpoint.port), junk_);
+  } catch (const std::system_error& error) {
+    if (error.code() != std::errc::address_in_use) {
+      fail(port_cause(plan_.endpoint.port, error.code()));
+      return true;
+    }
+    if (!port_taken_since_) {
+      port_taken_since_ = Clock::now();
+      port_check_.after(stranger_on_port, [this] { name_port_holder(); });
+    }
+    return false;
+  }
+  server_ = std::make_unique<RendezvousServer>(loop_, plan_.job_id, junk_);
+  door_->admit_agents([this](std::unique_ptr<net::Stream> stream, std::string_view bytes) {
+    server_->serve(std::move(stream), bytes);
+  });
+  if (plan_.hosting == Hosting::always) resolve_then(&MeetingPoint::consider_rival);
+  connect();
+  return true;
+}
+
+void MeetingPoint::attach(std::unique_ptr<net::Stream> stream, const std::string& dialed_address) {
+  link_ = std::make_unique<ServerLink>(
+      std::move(stream), plan_.job_id,
+      ServerLink::Handlers{
+          .on_message = [this](protocol::Message message) { on_message(std::move(message)); },
+          .on_closed = [this](const std::string& reason) { retry(reason); },
+          .on_junk = [this](const protocol::ProtocolError& error) { on_junk(error); }});
+  handlers_.on_connected(dialed_address);
+}
+
+void MeetingPoint::on_message(protocol::Message message) {
+  retry_delay_ = 0s;
+  port_taken_since_.reset();
+  port_check_.cancel();
+  job_has_started_ = job_has_started_ || std::holds_alternative<protocol::Assignment>(message);
+  handlers_.on_message(std::move(message));
+}
+
+void MeetingPoint::on_junk(const protocol::ProtocolError& error) {
+  const auto* const mismatch = dynamic_cast<const protocol::VersionMismatch*>(&error);
+  if (job_has_started_ || (port_taken_since_ && mismatch == nullptr)) {
+    retry(error.what());
+  } else if (mismatch != nullptr) {
+    fail(different_version(mismatch->theirs(), protocol::version, net::host_name()));
+  } else {
+    fail(rendezvous_cause(
+        fmt::format("what answers at {} is not a ddprun rendezvous server", plan_.endpoint.text()),
+        "check the endpoint, and that no other program holds its port"));
+  }
+}
+
+void MeetingPoint::retry(const std::string& reason) {
+  link_.reset();
+  // Jitter keeps thousands of agents from returning in step.
+  retry_.after(retry_delay_ * std::uniform_int_distribution(50, 150)(jitter_) / 100,
+               [this] { connect(); });
+  retry_delay_ = std::clamp(retry_delay_ * 2, first_retry, slowest_retry);
+  handlers_.on_disconnected(reason);
+}
+
+void MeetingPoint::name_port_holder() {
+  const int port = plan_.endpoint.port;
+  net::run_in_background(
+      loop_, lifetime_, [port] { return net::find_port_holder(port); },
+      [this, port](const std::optional<net::PortHolder>& holder) {
+        if (!port_taken_since_) return;
+        const TimePoint deadline = *port_taken_since_ + ddprun_on_port;
+        if (holder && holder->name == "ddprun" && Clock::now() < deadline) {
+          port_check_.at(deadline, [this] { name_port_holder(); });
+        } else {
+          fail(port_in_use(port, holder));
+        }
+      });
+}
+
+void MeetingPoint::fail(Cause cause) {
+  link_.reset();
+  handlers_.on_fault(std::move(cause));
+}
+
+void MeetingPoint::consider_rival() {
+  if (resolution_.addresses.empty() || std::ranges::any_of(resolution_.addresses, net::is_local)) {
+    return;
+  }
+  handlers_.on_notice(
+      fmt::format("this is node rank 0, but {} is not one of its addresses; that works only if "
+                  "NAT or a service forwards it here",
+                  plan_.endpoint.host));
+  seek_rival();
+}
+
+void MeetingPoint::seek_rival() {
+  if (job_has_started_ || !rival_join_) return;
+  rival_join_->seeking_rival = true;
+  const auto try_again = [this](const auto&...) {
+    rival_link_.reset();
+    retry_.after(2 * slowest_retry, [this] { seek_rival(); });
+  };
+  dial_ = std::make_unique<net::Dial>(
+      loop_, resolution_.addresses, plan_.endpoint.port, dial_timeout,
+      [this, try_again, join = *rival_join_](std::unique_ptr<net::Stream> stream,
+                                             const std::string&) {
+        if (!stream) {
+          try_again();
+          return;
+        }
+        rival_link_ = std::make_unique<ServerLink>(
+            std::move(stream), plan_.job_id,
+            ServerLink::Handlers{handlers_.on_message, try_again, try_again});
+        rival_link_->send(join);
+      });
+}
+
+}  // namespace ddprun

@@ -1,0 +1,82 @@
+#include "rendezvous/coordinator/assignments.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "rendezvous/coordinator/gpu_shares.hpp"
+#include "rendezvous/net/address.hpp"
+
+namespace ddprun {
+namespace {
+
+bool is_beside_server(const Applicant& node) {
+  return node.addresses.agent.empty() || net::is_loopback(node.addresses.agent) ||
+         node.addresses.agent == node.addresses.server;
+}
+
+// The server's machine has several addresses. The one that a node from elsewhere used works.
+struct ServerAddresses {
+  std::string dialed = "127.0.0.1";  // differs from `own` behind NAT
+  std::string own = "127.0.0.1";
+};
+
+ServerAddresses server_addresses(const std::vector<const Applicant*>& nodes) {
+  auto caller = std::ranges::find_if_not(nodes, [](auto* node) { return is_beside_server(*node); });
+  if (caller == nodes.end()) {
+    caller = std::ranges::find_if(nodes, [](auto* node) { return !node->addresses.agent.empty(); });
+  }
+  if (caller == nodes.end()) return {};
+  return {.dialed = (*caller)->join.dialed_address, .own = (*caller)->addresses.server};
+}
+
+}  // namespace
+
+std::vector<protocol::Assignment> assign(const std::vector<const Applicant*>& nodes) {
+  const ServerAddresses server = server_addresses(nodes);
+  const auto address_of = [&](const Applicant& node, const std::string& beside_server) {
+    if (!node.join.advertised_address.empty()) return node.join.advertised_address;
+    return is_beside_server(node) ? beside_server : node.addresses.agent;
+  };
+  const int count = static_cast<int>(nodes.size());
+  const auto peer = [&](int node_rank) {
+    const Applicant& node = *nodes[node_rank];
+    return protocol::Peer{node_rank, node.join.host, address_of(node, server.dialed),
+                          node.join.probe_port};
+  };
+
+  std::vector<const protocol::Join*> joins;
+  std::optional<protocol::Peer> server_node;
+  for (int node_rank = 0; node_rank < count; ++node_rank) {
+    joins.push_back(&nodes[node_rank]->join);
+    if (joins.back()->hosts_server) server_node = peer(node_rank);
+  }
+  const std::vector<NodeShare> shares = share_gpus(joins);
+
+  std::vector<protocol::Assignment> assignments;
+  std::map<std::string, int> role_sizes;
+  int world_size = 0;
+  for (int node_rank = 0; node_rank < count; ++node_rank) {
+    const int workers = shares[node_rank].workers;
+    int& role_size = role_sizes[joins[node_rank]->role];
+    assignments.push_back({.node_rank = node_rank,
+                           .node_count = count,
+                           .first_rank = world_size,
+                           .workers = workers,
+                           .role_first_rank = role_size,
+                           .master_address = peer(0).address,
+                           .master_port = joins.front()->store_port,
+                           .own_address = address_of(*nodes[node_rank], server.own),
+                           .gpu_share = shares[node_rank].gpus,
+                           .server_node = server_node});
+    if (count > 1) assignments.back().neighbour = peer((node_rank + 1) % count);
+    world_size += workers;
+    role_size += workers;
+  }
+  for (protocol::Assignment& assignment : assignments) {
+    assignment.world_size = world_size;
+    assignment.role_world_size = role_sizes[joins[assignment.node_rank]->role];
+  }
+  return assignments;
+}
+
+}  // namespace ddprun

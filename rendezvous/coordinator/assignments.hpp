@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "rendezvous/coordinator/applicant.hpp"
+
+namespace ddprun {
+
+// Ranks and addresses for nodes given in node-rank order. Addresses come from the connections
+// that the nodes made, never from host names.
+std::vector<protocol::Assignment> assign(const std::vector<const Applicant*>& nodes);
+
+}  // namespace ddprun

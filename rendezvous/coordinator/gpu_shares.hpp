@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "rendezvous/protocol/messages.hpp"
+
+namespace ddprun {
+
+struct NodeShare {
+  int workers = 1;
+  protocol::GpuShare gpus;
+};
+
+// Settles each node's number of workers, and divides GPUs among nodes that see the same ones.
+std::vector<NodeShare> share_gpus(const std::vector<const protocol::Join*>& nodes);
+
+}  // namespace ddprun

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rendezvous/protocol/messages.hpp"
+#include "rendezvous/verdict/case_file.hpp"
+
+namespace ddprun {
+
+// Collects the nodes' evidence on a failure, and decides when there is enough of it. Nobody is
+// signalled before then, so ddprun's own teardown cannot be mistaken for evidence.
+class Inquest {
+ public:
+  // `patience` bounds the wait for live workers when nothing good is known.
+  Inquest(std::vector<NodeFile> nodes, Duration patience, TimePoint now);
+
+  void record_evidence(int node_rank, std::vector<WorkerReport> workers, TimePoint now);
+  void record_loss(int node_rank, std::string how, TimePoint last_heard);
+  void record_stop(StopRequest request);
+  void record_fault(Cause cause);
+  void allow_more_time(Duration extra);
+
+  bool is_waiting_for(int node_rank) const;
+  Duration time_left(TimePoint now) const;
+
+  std::optional<Verdict> decide(TimePoint now);
+  TimePoint next_decision() const;
+
+ private:
+  void set_status(NodeFile& node, NodeFile::Status status);
+
+  CaseFile file_;
+  Duration patience_;
+  TimePoint opened_;
+  TimePoint last_decision_;
+  int silent_nodes_;
+  bool changed_ = false;
+};
+
+}  // namespace ddprun

@@ -1,0 +1,297 @@
+#include "rendezvous/net/sockets.hpp"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+
+#include <boost/asio/basic_socket_acceptor.hpp>
+#include <boost/asio/generic/stream_protocol.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/ip/v6_only.hpp>
+#include <boost/asio/local/stream_protocol.hpp>
+
+namespace ddprun::net {
+namespace {
+
+namespace asio = boost::asio;
+using boost::system::error_code;
+using Protocol = asio::generic::stream_protocol;
+using Socket = Protocol::socket;
+using Acceptor = asio::basic_socket_acceptor<Protocol>;
+
+std::optional<asio::ip::tcp::endpoint> as_tcp(const Protocol::endpoint& endpoint) {
+  const int family = endpoint.protocol().family();
+  if (family != AF_INET && family != AF_INET6) return std::nullopt;
+  asio::ip::tcp::endpoint tcp;
+  std::memcpy(tcp.data(), endpoint.data(), std::min(endpoint.size(), tcp.capacity()));
+  return tcp;
+}
+
+std::string address_text(const Protocol::endpoint& endpoint) {
+  const auto tcp = as_tcp(endpoint);
+  if (!tcp) return {};
+  const asio::ip::address address = tcp->address();
+  if (address.is_v6() && address.to_v6().is_v4_mapped()) {
+    return asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6()).to_string();
+  }
+  return address.to_string();
+}
+
+Protocol::endpoint tcp_endpoint(const std::string& address, int port, error_code& error) {
+  return asio::ip::tcp::endpoint(asio::ip::make_address(address, error),
+                                 static_cast<asio::ip::port_type>(port));
+}
+
+}  // namespace
+
+// Pending operations share the state, so that it outlives a Stream that a handler destroys.
+struct Stream::State : std::enable_shared_from_this<State> {
+  explicit State(Socket connected) : socket(std::move(connected)) {
+    error_code ignored;
+    socket.non_blocking(true, ignored);
+    socket.set_option(asio::ip::tcp::no_delay(true), ignored);
+    local_address = address_text(socket.local_endpoint(ignored));
+    remote_address = address_text(socket.remote_endpoint(ignored));
+  }
+
+  void await_data() {
+    socket.async_wait(Socket::wait_read, [self = shared_from_this()](error_code) {
+      self->read_once();
+      if (self->handlers) self->await_data();
+    });
+  }
+
+  // All streams share one buffer on the stack, so an idle connection costs almost no memory.
+  bool read_once() {
+    if (!handlers) return false;
+    std::array<char, 65536> buffer;
+    error_code error;
+    const std::size_t size = socket.read_some(asio::buffer(buffer), error);
+    if (error == asio::error::would_block) return false;
+    const std::shared_ptr<Handlers> current = error ? std::move(handlers) : handlers;
+    if (error) {
+      current->on_closed(error == asio::error::eof ? "the connection was closed" : error.message());
+    } else {
+      current->on_data({buffer.data(), size});
+    }
+    return !error;
+  }
+
+  void flush() {
+    error_code error;
+    std::size_t sent = 0;
+    while (sent < unsent.size() && !error) {
+      sent += socket.write_some(asio::buffer(unsent) + sent, error);
+    }
+    // After any other error the reader finds the connection closed, once it has read the rest.
+    awaiting_room = error == asio::error::would_block;
+    unsent.erase(0, awaiting_room ? sent : unsent.size());
+    if (awaiting_room) {
+      socket.async_wait(Socket::wait_write,
+                        [self = shared_from_this()](error_code) { self->flush(); });
+    }
+  }
+
+  Socket socket;
+  std::string local_address;
+  std::string remote_address;
+  std::shared_ptr<Handlers> handlers;
+  std::string unsent;
+  bool awaiting_room = false;
+};
+
+Stream::~Stream() {
+  state_->handlers.reset();
+  // Closing with unread bytes would send a reset, which can overtake what was last written.
+  std::array<char, 4096> discarded{};
+  error_code error;
+  for (int reads = 0; reads < 16 && !error; ++reads) {
+    state_->socket.read_some(asio::buffer(discarded), error);
+  }
+  state_->socket.close(error);
+}
+
+std::pair<std::unique_ptr<Stream>, std::unique_ptr<Stream>> Stream::pair(EventLoop& loop) {
+  std::array<int, 2> fds{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, fds.data()) != 0) {
+    throw std::system_error(errno, std::generic_category(), "socketpair");
+  }
+  const auto wrap = [&](int fd) {
+    return std::make_unique<Stream>(
+        std::make_shared<State>(Socket(loop.context(), Protocol(AF_UNIX, 0), fd)));
+  };
+  return {wrap(fds[0]), wrap(fds[1])};
+}
+
+void Stream::read(Handlers handlers) {
+  const bool was_reading = state_->handlers != nullptr;
+  state_->handlers = std::make_shared<Handlers>(std::move(handlers));
+  if (!was_reading) state_->await_data();
+}
+
+void Stream::read_now() {
+  constexpr int most_reads = 32;  // a peer that never stops sending must not hold the loop
+  const std::shared_ptr<State> state = state_;
+  for (int reads = 0; reads < most_reads && state->read_once();) ++reads;
+}
+
+void Stream::write(std::string_view bytes) {
+  if (state_->unsent.size() + bytes.size() > max_unsent_bytes) {
+    error_code ignored;
+    state_->socket.shutdown(Socket::shutdown_both, ignored);
+    return;
+  }
+  state_->unsent.append(bytes);
+  if (!state_->awaiting_room) state_->flush();
+}
+
+std::string Stream::local_address() const { return state_->local_address; }
+
+std::string Stream::remote_address() const { return state_->remote_address; }
+
+std::optional<ucred> Stream::peer_credentials() const {
+  ucred credentials{};
+  socklen_t size = sizeof(credentials);
+  const int fd = state_->socket.native_handle();
+  if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &credentials, &size) != 0) return std::nullopt;
+  return credentials;
+}
+
+struct Listener::State {
+  explicit State(EventLoop& loop) : acceptor(loop.context()), retry(loop) {}
+
+  error_code listen(const Protocol::endpoint& endpoint) {
+    error_code error;
+    acceptor.close(error);
+    acceptor.open(endpoint.protocol(), error);
+    if (error) return error;
+    error_code ignored;
+    acceptor.non_blocking(true, ignored);
+    acceptor.set_option(Acceptor::reuse_address(true), ignored);
+    acceptor.set_option(asio::ip::v6_only(false), ignored);
+    acceptor.bind(endpoint, error);
+    // The kernel lowers the backlog to net.core.somaxconn.
+    if (!error) acceptor.listen(std::numeric_limits<int>::max(), error);
+    return error;
+  }
+
+  Acceptor acceptor;
+  StreamHandler handler;
+  Timer retry;
+};
+
+Listener::Listener(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+Listener::~Listener() = default;
+
+std::unique_ptr<Listener> Listener::tcp(EventLoop& loop, const std::string& address, int port) {
+  auto state = std::make_unique<State>(loop);
+  const auto listen_on = [&](const std::string& text) {
+    error_code error;
+    const Protocol::endpoint endpoint = tcp_endpoint(text, port, error);
+    return error ? error : state->listen(endpoint);
+  };
+  error_code error = listen_on(address.empty() ? "::" : address);
+  if (address.empty() && error && error != asio::error::address_in_use)
+    error = listen_on("0.0.0.0");
+  if (error) throw std::system_error(error.value(), std::generic_category(), "cannot listen");
+  return std::make_unique<Listener>(std::move(state));
+}
+
+std::unique_ptr<Listener> Listener::local(EventLoop& loop, const std::string& name) {
+  auto state = std::make_unique<State>(loop);
+  if (const error_code error = state->listen(asio::local::stream_protocol::endpoint('\0' + name))) {
+    throw std::system_error(error.value(), std::generic_category(), "cannot open a Unix socket");
+  }
+  return std::make_unique<Listener>(std::move(state));
+}
+
+void Listener::accept(StreamHandler handler) {
+  const bool was_accepting = state_->handler != nullptr;
+  state_->handler = std::move(handler);
+  if (!was_accepting) arm();
+}
+
+void Listener::arm() {
+  state_->acceptor.async_wait(Acceptor::wait_read, lifetime_.guard([this](error_code) {
+    accept_now();
+    if (!state_->retry.is_set()) arm();
+  }));
+}
+
+void Listener::accept_now() {
+  constexpr int batch = 256;
+  error_code error;
+  for (int accepted = 0; accepted < batch && !error; ++accepted) {
+    Socket socket = state_->acceptor.accept(error);
+    if (error) break;
+    state_->handler(std::make_unique<Stream>(std::make_shared<Stream::State>(std::move(socket))));
+  }
+  // Out of descriptors, the socket stays readable; waiting on it would spin.
+  if (error && error != asio::error::would_block) state_->retry.after(100ms, [this] { arm(); });
+}
+
+int Listener::port() const {
+  const auto endpoint = as_tcp(state_->acceptor.local_endpoint());
+  return endpoint ? endpoint->port() : 0;
+}
+
+struct Dial::Attempt {
+  Attempt(EventLoop& loop, std::string to_address, int to_port)
+      : socket(loop.context()), delay(loop), address(std::move(to_address)), port(to_port) {}
+
+  Socket socket;
+  Timer delay;
+  std::string address;
+  int port;
+};
+
+Dial::Dial(EventLoop& loop, const std::vector<std::string>& addresses, int port, Duration timeout,
+           Done done)
+    : done_(std::move(done)), deadline_(loop) {
+  // Later addresses start a little later, so the preferred one wins unless it is dead.
+  constexpr Duration head_start = 50ms;
+  for (const std::string& address : addresses) {
+    Attempt& attempt = *attempts_.emplace_back(std::make_unique<Attempt>(loop, address, port));
+    attempt.delay.after(head_start * (attempts_.size() - 1), [this, &attempt] { start(attempt); });
+  }
+  deadline_.after(timeout, [this] {
+    if (error_.empty()) error_ = "no answer";
+    finish(nullptr);
+  });
+}
+
+Dial::~Dial() = default;
+
+void Dial::start(Attempt& attempt) {
+  error_code ignored;
+  const Protocol::endpoint endpoint = tcp_endpoint(attempt.address, attempt.port, ignored);
+  attempt.socket.async_connect(endpoint, lifetime_.guard([this, &attempt](error_code error) {
+    // Dialling a free local port in the ephemeral range can connect a socket to itself.
+    error_code unused;
+    if (!error && attempt.socket.local_endpoint(unused) == attempt.socket.remote_endpoint(unused)) {
+      error = asio::error::connection_refused;
+    }
+    if (!error) {
+      finish(std::make_unique<Stream>(std::make_shared<Stream::State>(std::move(attempt.socket))));
+      return;
+    }
+    error_ = error.message();
+    if (++failures_ == attempts_.size()) finish(nullptr);
+  }));
+}
+
+void Dial::finish(std::unique_ptr<Stream> stream) {
+  lifetime_.renew();
+  deadline_.cancel();
+  attempts_.clear();
+  const Done done = std::move(done_);
+  done(std::move(stream), std::string(error_));
+}
+
+}  // namespace ddprun::net

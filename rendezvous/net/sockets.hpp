@@ -1,0 +1,109 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "rendezvous/net/event_loop.hpp"
+
+namespace ddprun::net {
+
+// A connected TCP or Unix socket. Destroying it closes it.
+class Stream {
+ public:
+  // A peer that leaves more than this unread is cut off.
+  static constexpr std::size_t max_unsent_bytes = std::size_t{64} << 20;
+
+  struct Handlers {
+    std::function<void(std::string_view bytes)> on_data;
+    std::function<void(const std::string& reason)> on_closed;  // at most once, and last
+  };
+
+  struct State;
+  explicit Stream(std::shared_ptr<State> state) : state_(std::move(state)) {}
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  static std::pair<std::unique_ptr<Stream>, std::unique_ptr<Stream>> pair(EventLoop& loop);
+
+  // May be called again, also from a handler, to hand the stream to another reader.
+  void read(Handlers handlers);
+
+  // Delivers what has already arrived, without waiting for the loop.
+  void read_now();
+
+  // Never blocks and never calls a handler.
+  void write(std::string_view bytes);
+
+  // Empty for a Unix socket.
+  std::string local_address() const;
+  std::string remote_address() const;
+
+  std::optional<ucred> peer_credentials() const;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+using StreamHandler = std::function<void(std::unique_ptr<Stream>)>;
+
+// The factories throw std::system_error.
+class Listener {
+ public:
+  // An empty address means all of this machine's, in both families. Port 0 lets the kernel choose.
+  static std::unique_ptr<Listener> tcp(EventLoop& loop, const std::string& address, int port);
+
+  // A name in Linux's abstract namespace, which needs no file and no clean-up.
+  static std::unique_ptr<Listener> local(EventLoop& loop, const std::string& name);
+
+  struct State;
+  explicit Listener(std::unique_ptr<State> state);
+  ~Listener();
+
+  void accept(StreamHandler handler);
+
+  // Accepts the connections that are already waiting, without waiting for the loop.
+  void accept_now();
+
+  int port() const;
+
+ private:
+  void arm();
+
+  std::unique_ptr<State> state_;
+  Lifetime lifetime_;
+};
+
+// Connects to the first of several addresses that answers. Destroying it gives up.
+class Dial {
+ public:
+  // The stream is null if none did.
+  using Done = std::function<void(std::unique_ptr<Stream> stream, const std::string& error)>;
+
+  Dial(EventLoop& loop, const std::vector<std::string>& addresses, int port, Duration timeout,
+       Done done);
+  ~Dial();
+
+ private:
+  struct Attempt;
+
+  void start(Attempt& attempt);
+  void finish(std::unique_ptr<Stream> stream);
+
+  std::vector<std::unique_ptr<Attempt>> attempts_;
+  std::size_t failures_ = 0;
+  std::string error_;
+  Done done_;
+  Timer deadline_;
+  Lifetime lifetime_;
+};
+
+}  // namespace ddprun::net

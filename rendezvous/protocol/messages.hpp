@@ -1,0 +1,158 @@
+#pragma once
+
+// What agents and the rendezvous server say to each other; docs/protocol.md has the whole
+// exchange. Every message may arrive twice, because both sides repeat their state after a
+// reconnection. No message carries a command to run or the list of all nodes.
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "rendezvous/protocol/time.hpp"
+#include "rendezvous/protocol/verdict.hpp"
+#include "rendezvous/protocol/worker_report.hpp"
+
+namespace ddprun::protocol {
+
+inline constexpr int max_nodes = 1'000'000;
+inline constexpr int max_workers_per_node = 1024;
+inline constexpr std::size_t max_posting_key_bytes = 256;
+inline constexpr std::size_t max_posting_hex_bytes = std::size_t{512} << 10;
+
+struct NodeRange {
+  int min = 1;
+  int max = 1;
+
+  bool operator==(const NodeRange&) const = default;
+};
+
+struct Timeouts {
+  Duration join = 600s;
+  Duration last_call = 30s;  // from the minimum number of nodes to the start
+  Duration node = 120s;
+  Duration shutdown = 30s;
+  Duration teardown = 5s;
+  Duration stall_warn = 60s;
+};
+
+// From agents.
+
+struct Join {
+  std::string token;  // random; tells a returning agent from a new one
+  std::string host;
+  NodeRange nodes;
+  std::optional<int> node_rank;
+  bool node_rank_is_hint = false;  // c10d flags: repeats are ignored instead of refused
+  std::optional<int> workers;      // absent: one for each GPU
+  std::vector<std::string> gpus;   // names that are equal exactly when the GPU is the same
+  std::string role;
+  std::string dialed_address;      // the server as this agent reaches it
+  std::string advertised_address;  // --local-addr
+  int store_port = 0;              // MASTER_PORT, should this become node 0
+  int probe_port = 0;
+  Timeouts timeouts;  // `join` is what is left of it
+  bool hosts_server = false;
+  bool resuming = false;       // its workers have been started
+  bool seeking_rival = false;  // a node 0 that asks whether the endpoint leads to itself
+  std::optional<Cause> fault;  // why this node cannot take part
+};
+
+struct Alarm {
+  bool settle = false;  // other ranks may be about to fail in the same way
+};
+
+struct Evidence {
+  std::vector<WorkerReport> workers;
+};
+
+struct Fault {
+  Cause cause;
+};
+
+struct Finished {
+  std::vector<int> ranks;  // all of this node's that have exited with 0
+};
+
+struct Stop {
+  int signal = 0;
+};
+
+struct Lookup {
+  int rank = 0;
+  std::string key;
+
+  auto operator<=>(const Lookup&) const = default;
+};
+
+struct Bye {};
+
+// From the server.
+
+struct Waiting {
+  std::string status;
+};
+
+struct Peer {
+  int node_rank = 0;
+  std::string host;
+  std::string address;
+  int port = 0;
+};
+
+struct GpuShare {
+  std::vector<int> positions;  // in this node's list; set only if other nodes see the same GPUs
+  int workers_wanting = 0;     // on all nodes that see them; set only if there are too few
+};
+
+struct Assignment {
+  int node_rank = 0;
+  int node_count = 1;
+  int first_rank = 0;
+  int workers = 1;
+  int world_size = 1;
+  int role_first_rank = 0;
+  int role_world_size = 1;
+  std::string master_address;
+  int master_port = 0;
+  std::string own_address;  // this node as its peers reach it
+  GpuShare gpu_share;
+  std::optional<Peer> server_node;
+  std::optional<Peer> neighbour;  // the node whose ephemeral port this one tests
+};
+
+struct Gather {
+  bool settle = false;
+  Duration verdict_within{};
+};
+
+struct Notice {
+  std::string text;
+};
+
+// In both directions.
+
+struct Heartbeat {};
+
+// A value for other ranks to start their collectives with, such as an NCCL id.
+struct Posting {
+  int rank = 0;
+  std::string key;
+  std::optional<std::string> value;  // in hex; absent if the rank exited without posting it
+};
+
+// SIGUSR1 or SIGUSR2 for every rank, or SIGKILL to cut a stop short.
+struct Relay {
+  int signal = 0;
+};
+
+using Message = std::variant<Join, Alarm, Evidence, Fault, Finished, Stop, Lookup, Bye, Waiting,
+                             Assignment, Gather, Notice, Verdict, Heartbeat, Posting, Relay>;
+
+struct Envelope {
+  std::string job_id;
+  int attempt = 0;
+  Message message;
+};
+
+}  // namespace ddprun::protocol

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <chrono>
+
+namespace ddprun {
+
+// Wall clocks differ between nodes and jump, so nothing uses one. Only durations cross the wire.
+using Clock = std::chrono::steady_clock;
+using TimePoint = Clock::time_point;
+using Duration = Clock::duration;
+
+using namespace std::chrono_literals;
+
+inline constexpr TimePoint never = TimePoint::max();
+
+// How long a process was kept from running past the time at which it meant to wake. That time
+// says nothing about its peers, so it must not count as their silence.
+inline Duration overslept(TimePoint planned_wake, TimePoint now) {
+  constexpr Duration ordinary_delay = 250ms;
+  return now > planned_wake && now - planned_wake > ordinary_delay ? now - planned_wake : 0s;
+}
+
+}  // namespace ddprun

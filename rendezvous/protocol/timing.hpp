@@ -1,0 +1,31 @@
+#pragma once
+
+#include <algorithm>
+
+#include "rendezvous/protocol/time.hpp"
+
+// The waits that agents and the coordinator both count on.
+namespace ddprun::timing {
+
+// A live agent redials at once, so a connection that stays closed this long means a lost node.
+inline constexpr Duration reconnect = 2s;
+// The same, once workers have failed too.
+inline constexpr Duration reconnect_after_failure = 500ms;
+// How long a node or the server may take to react to a failure before it counts as silent.
+inline constexpr Duration answer = 2s;
+// The longest that an agent lets busy workers run on before it records their state.
+inline constexpr Duration longest_settling = 500ms;
+// How long a set-up mistake is kept for nodes that have not arrived yet.
+inline constexpr Duration tell_latecomers = 3s;
+// How long SIGKILL gets to work before a process is given up on.
+inline constexpr Duration unkillable = 5s;
+
+inline Duration heartbeat(Duration node_timeout) {
+  return std::clamp<Duration>(node_timeout / 4, 10ms, 2s);
+}
+
+inline Duration silence_warning(Duration node_timeout) {
+  return std::min<Duration>(15s, node_timeout * 2 / 3);
+}
+
+}  // namespace ddprun::timing

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "rendezvous/net/sockets.hpp"
+
+namespace ddprun {
+
+using Complain = std::function<void(const std::string& text)>;
+
+// Tells the user of connections that were dropped, until it is clear that it is a port scan.
+class JunkLog {
+ public:
+  explicit JunkLog(Complain complain) : complain_(std::move(complain)) {}
+
+  void note(const std::string& address, const std::string& why);
+
+ private:
+  Complain complain_;
+  int count_ = 0;
+};
+
+// Sorts the connections on one port into agents and PyTorch store clients by their first byte.
+class FrontDoor {
+ public:
+  // PyTorch 1.13 keeps a silent connection beside each real one, so silence is not refused; the
+  // oldest are closed when there are more than this.
+  static constexpr std::size_t max_silent_connections = 4096;
+
+  using Entrance = std::function<void(std::unique_ptr<net::Stream>, std::string_view first_bytes)>;
+
+  FrontDoor(std::unique_ptr<net::Listener> listener, JunkLog& junk);
+
+  void admit_agents(Entrance entrance) { agents_ = std::move(entrance); }
+  void admit_store_clients(Entrance entrance) { store_clients_ = std::move(entrance); }
+
+  int port() const { return listener_->port(); }
+  bool has_silent_connection_from(const std::string& address) const;
+
+ private:
+  void greet(std::unique_ptr<net::Stream> stream);
+  void sort(std::uint64_t id, std::string_view first_bytes);
+
+  std::unique_ptr<net::Listener> listener_;
+  JunkLog& junk_;
+  Entrance agents_;
+  Entrance store_clients_;
+  std::map<std::uint64_t, std::unique_ptr<net::Stream>> silent_;
+  std::uint64_t next_id_ = 0;
+};
+
+}  // namespace ddprun

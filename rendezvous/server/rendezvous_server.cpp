@@ -1,0 +1,90 @@
+#include "rendezvous/server/rendezvous_server.hpp"
+
+#include <utility>
+
+#include "rendezvous/protocol/codec.hpp"
+#include "rendezvous/protocol/overloaded.hpp"
+
+namespace ddprun {
+
+RendezvousServer::RendezvousServer(net::EventLoop& loop, std::string job_id, JunkLog& junk)
+    : loop_(loop), junk_(junk), coordinator_(std::move(job_id)), wake_(loop) {}
+
+void RendezvousServer::serve(std::unique_ptr<net::Stream> stream, std::string_view first_bytes) {
+  const LinkId id = next_id_++;
+  stream->read({.on_data = [this, id](std::string_view bytes) { on_data(id, bytes); },
+                .on_closed = [this, id](const std::string&) { drop(id); }});
+  Link& link = links_[id];
+  link.stream = std::move(stream);
+  link.handshake = std::make_unique<net::Timer>(loop_);
+  link.handshake->after(handshake_time,
+                        [this, id] { drop_junk(id, "it never finished a message"); });
+  on_data(id, first_bytes);
+}
+
+void RendezvousServer::when_done(net::Callback callback) {
+  when_done_ = std::move(callback);
+  step(coordinator::Tick{});
+}
+
+void RendezvousServer::on_data(LinkId id, std::string_view bytes) {
+  links_.at(id).frames.feed(bytes);
+  // Each step may close the link.
+  for (auto found = links_.find(id); found != links_.end(); found = links_.find(id)) {
+    Link& link = found->second;
+    coordinator::Received received{id,
+                                   {link.stream->remote_address(), link.stream->local_address()}};
+    try {
+      const std::optional<std::string> payload = link.frames.next();
+      if (!payload) return;
+      received.envelope = protocol::decode_envelope(*payload);
+    } catch (const protocol::VersionMismatch& mismatch) {
+      if (mismatch.is_join()) {
+        step(coordinator::ForeignJoin{id, "the node at " + received.addresses.agent,
+                                      mismatch.theirs()});
+      } else {
+        drop_junk(id, mismatch.what());
+      }
+      return;
+    } catch (const protocol::ProtocolError& error) {
+      drop_junk(id, error.what());
+      return;
+    }
+    link.handshake.reset();
+    step(std::move(received));
+  }
+}
+
+void RendezvousServer::drop_junk(LinkId id, const std::string& why) {
+  junk_.note(links_.at(id).stream->remote_address(), why);
+  drop(id);
+}
+
+void RendezvousServer::drop(LinkId id) {
+  links_.erase(id);
+  step(coordinator::Closed{id});
+}
+
+void RendezvousServer::step(coordinator::Event event) {
+  const auto carry_out = Overloaded{
+      [&](coordinator::Send& send) {
+        const std::string bytes = protocol::encode(protocol::Envelope{
+            coordinator_.job_id(), coordinator_.attempt(), std::move(send.message)});
+        for (const LinkId id : send.links) {
+          if (const auto link = links_.find(id); link != links_.end())
+            link->second.stream->write(bytes);
+        }
+      },
+      [&](coordinator::Close close) { links_.erase(close.link); },
+  };
+  for (coordinator::Action& action : coordinator_.step(std::move(event), Clock::now())) {
+    std::visit(carry_out, action);
+  }
+  if (const TimePoint wake = coordinator_.next_wake(); wake != wake_.deadline()) {
+    wake_.at(wake, [this] { step(coordinator::Tick{}); });
+  }
+  if (when_done_ && (coordinator_.is_done() || !coordinator_.has_ended()))
+    std::exchange(when_done_, nullptr)();
+}
+
+}  // namespace ddprun

@@ -1,0 +1,84 @@
+#include "rendezvous/server/store_server.hpp"
+
+#include <utility>
+
+#include <fmt/core.h>
+
+namespace ddprun {
+namespace {
+
+constexpr char modern_greeting = 0;  // VALIDATE
+constexpr char legacy_greeting = 3;  // ADD, to count itself in
+
+}  // namespace
+
+StoreServer::StoreServer(FrontDoor& door, JunkLog& junk, Complain complain)
+    : door_(door), junk_(junk), complain_(std::move(complain)) {
+  door_.admit_store_clients([this](std::unique_ptr<net::Stream> stream, std::string_view bytes) {
+    welcome(std::move(stream), bytes);
+  });
+}
+
+StoreServer::~StoreServer() { door_.admit_store_clients(nullptr); }
+
+bool StoreServer::is_greeting(char first_byte) {
+  return first_byte == modern_greeting || first_byte == legacy_greeting;
+}
+
+void StoreServer::welcome(std::unique_ptr<net::Stream> stream, std::string_view first_bytes) {
+  const store::ClientId id = next_id_++;
+  stream->read({.on_data = [this, id](std::string_view bytes) { on_data(id, bytes); },
+                .on_closed = [this, id](const std::string&) { drop(id); }});
+  const bool is_modern = first_bytes.front() == modern_greeting;
+  clients_[id] = {std::move(stream),
+                  is_modern ? store::Dialect::modern : store::Dialect::torch_2_1};
+  on_data(id, first_bytes);
+}
+
+void StoreServer::on_data(store::ClientId id, std::string_view bytes) {
+  Client& client = clients_.at(id);
+  std::string_view unread = client.unread.append(bytes);
+  try {
+    serve(id, client, unread);
+    client.unread.erase(0, client.unread.size() - unread.size());
+  } catch (const store::BadRequest& error) {
+    if (!client.proved_itself) {
+      junk_.note(client.stream->remote_address(), "it is not a PyTorch store client");
+    } else if (!std::exchange(has_complained_, true)) {
+      complain_(
+          fmt::format("the store dropped a PyTorch client at {}: {}; with --store worker, "
+                      "PyTorch hosts the store itself",
+                      client.stream->remote_address(), error.what()));
+    }
+    drop(id);
+  }
+}
+
+void StoreServer::serve(store::ClientId id, Client& client, std::string_view& bytes) {
+  while (!bytes.empty()) {
+    // The two old dialects greet alike and part at opcode 7. Only the older one has a second,
+    // silent connection, which it has opened by the time that it can use such an opcode.
+    constexpr char first_difference = 7;
+    if (client.dialect == store::Dialect::torch_2_1 && bytes.front() >= first_difference &&
+        door_.has_silent_connection_from(client.stream->remote_address())) {
+      client.dialect = store::Dialect::torch_1;
+    }
+    std::optional<store::Request> request = store::take_request(bytes, client.dialect);
+    if (!request) return;
+    if (!client.proved_itself && !request->keys.empty() && request->keys.front() != "init/") {
+      throw store::BadRequest("its greeting is wrong");
+    }
+    for (const store::Reply& reply : store_.handle(id, std::move(*request))) {
+      const auto receiver = clients_.find(reply.client);
+      if (receiver != clients_.end()) receiver->second.stream->write(reply.bytes);
+    }
+    client.proved_itself = true;
+  }
+}
+
+void StoreServer::drop(store::ClientId id) {
+  store_.forget(id);
+  clients_.erase(id);
+}
+
+}  // namespace ddprun

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <unordered_map>
+
+#include "rendezvous/server/front_door.hpp"
+#include "rendezvous/store/store.hpp"
+
+namespace ddprun {
+
+// Serves one attempt's store to the PyTorch clients that come through a door.
+class StoreServer {
+ public:
+  StoreServer(FrontDoor& door, JunkLog& junk, Complain complain);
+  StoreServer(const StoreServer&) = delete;
+  StoreServer& operator=(const StoreServer&) = delete;
+  ~StoreServer();
+
+  static bool is_greeting(char first_byte);
+
+ private:
+  struct Client {
+    std::unique_ptr<net::Stream> stream;
+    store::Dialect dialect = store::Dialect::modern;
+    bool proved_itself = false;
+    std::string unread;
+  };
+
+  void welcome(std::unique_ptr<net::Stream> stream, std::string_view first_bytes);
+  void on_data(store::ClientId id, std::string_view bytes);
+  void serve(store::ClientId id, Client& client, std::string_view& bytes);
+  void drop(store::ClientId id);
+
+  FrontDoor& door_;
+  JunkLog& junk_;
+  Complain complain_;
+  bool has_complained_ = false;
+  store::Store store_;
+  std::unordered_map<store::ClientId, Client> clients_;
+  store::ClientId next_id_ = 0;
+};
+
+}  // namespace ddprun

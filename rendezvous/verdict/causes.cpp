@@ -1,0 +1,227 @@
+#include "rendezvous/verdict/causes.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include <fmt/core.h>
+
+#include "rendezvous/protocol/text.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+std::string worker_name(const Witness& witness) {
+  const WorkerReport& report = *witness.report;
+  std::string details = fmt::format("local rank {}", report.local_rank);
+  if (!report.gpu.empty()) details += ", GPU " + report.gpu;
+  if (report.pid != 0) details += fmt::format(", pid {}", report.pid);
+  return fmt::format("rank {} on {} ({})", report.rank, witness.node->host, details);
+}
+
+std::string group_name(const Witnesses& group) {
+  if (group.size() == 1) return worker_name(group.front());
+  std::set<std::string_view> hosts;
+  for (const Witness& witness : group) hosts.insert(witness.node->host);
+  const std::string place =
+      hosts.size() == 1 ? group.front().node->host : counted(std::ssize(hosts), "host");
+  return fmt::format("{} on {}", rank_list(ranks_of(group)), place);
+}
+
+Cause blame(CauseKind kind, int code, const Witnesses& group) {
+  const Witness& first = group.front();
+  return {.kind = kind,
+          .exit_code = code,
+          .rank = first.report->rank,
+          .node_rank = first.node->node_rank,
+          .host = first.node->host,
+          .ranks = number_ranges(ranks_of(group))};
+}
+
+CauseKind kind_of(const WorkerReport& report) {
+  switch (report.finding) {
+    case Finding::not_started: return CauseKind::spawn;
+    case Finding::out_of_memory: return CauseKind::oom;
+    case Finding::mismatched: return CauseKind::mismatch;
+    case Finding::exited: return CauseKind::exit;
+    case Finding::crashed: return CauseKind::signal;
+    case Finding::ambiguous: return report.signal != 0 ? CauseKind::signal : CauseKind::exception;
+    default: return CauseKind::exception;
+  }
+}
+
+int failure_code(const WorkerReport& report) {
+  return report.exit_code != 0 ? report.exit_code : exit_code::failure;
+}
+
+std::string quote(const Witness& witness) {
+  return fmt::format("rank {}: {}", witness.report->rank, witness.report->summary);
+}
+
+// Splits off the leading run of digits, or of anything else.
+std::string_view take_token(std::string_view& text) {
+  constexpr std::string_view digits = "0123456789";
+  const bool is_number = contains(digits, text.substr(0, 1));
+  const std::string_view token =
+      text.substr(0, is_number ? text.find_first_not_of(digits) : text.find_first_of(digits));
+  text.remove_prefix(token.size());
+  return token;
+}
+
+}  // namespace
+
+std::vector<int> ranks_of(const Witnesses& witnesses) {
+  std::vector<int> ranks;
+  ranks.reserve(witnesses.size());
+  for (const Witness& witness : witnesses) ranks.push_back(witness.report->rank);
+  return ranks;
+}
+
+std::string node_name(int node_rank, const std::string& host) {
+  return fmt::format("node {} ({})", node_rank, host);
+}
+
+bool same_failure(const WorkerReport& left, const WorkerReport& right) {
+  if (kind_of(left) != kind_of(right) || left.exit_code != right.exit_code) return false;
+  // A known error varies in its figures, such as how much memory was free.
+  const bool known_error = !left.advice.empty() && left.advice == right.advice;
+  std::string_view first = left.summary;
+  std::string_view second = right.summary;
+  while (!first.empty() && !second.empty()) {
+    const std::string_view one = take_token(first);
+    const std::string_view other = take_token(second);
+    if (one == other) continue;
+    const std::pair numbers(parse_number<int>(one), parse_number<int>(other));
+    const auto are = [&](int WorkerReport::* field) {
+      return numbers.first == left.*field && numbers.second == right.*field;
+    };
+    if (known_error && numbers.first && numbers.second) continue;
+    if (!are(&WorkerReport::rank) && !are(&WorkerReport::local_rank) && !are(&WorkerReport::pid)) {
+      return false;
+    }
+  }
+  return first.empty() && second.empty();
+}
+
+Cause worker_cause(const Witnesses& culprits) {
+  const WorkerReport& first = *culprits.front().report;
+  Cause cause = blame(kind_of(first), failure_code(first), culprits);
+  if (culprits.size() == 1) {
+    cause.headline = fmt::format("{} {}", worker_name(culprits.front()), first.predicate);
+  } else {
+    cause.headline = fmt::format("each of {} {}; the first was {}", rank_list(ranks_of(culprits)),
+                                 first.predicate, worker_name(culprits.front()));
+  }
+  if (cause.kind == CauseKind::mismatch) {
+    // Whoever notices a disagreement need not be the one who is wrong.
+    cause.rank = cause.node_rank = std::nullopt;
+    cause.host = std::nullopt;
+    cause.headline = fmt::format("the ranks disagree, as {} noticed", group_name(culprits));
+  }
+  cause.summary = first.summary;
+  cause.evidence = first.evidence;
+  cause.advice = first.advice;
+  return cause;
+}
+
+Cause early_exit_cause(const Witnesses& gone, const Witnesses& waiting) {
+  const WorkerReport& first = *gone.front().report;
+  Cause cause = blame(CauseKind::early_exit, exit_code::failure, gone);
+  cause.summary =
+      fmt::format("{} while {} still needed {}",
+                  first.finding == Finding::finished ? "exited with code 0" : "ended its program",
+                  rank_list(ranks_of(waiting)), gone.size() == 1 ? "it" : "them");
+  cause.headline = fmt::format("{} {}", group_name(gone), cause.summary);
+  cause.evidence = first.evidence;
+  cause.advice =
+      "every rank must take part in every collective: look for an early return, or for ranks "
+      "with unequal numbers of batches";
+  return cause;
+}
+
+Cause stall_cause(const std::vector<Witness>& absent, const Witnesses& timed_out) {
+  Cause cause{.kind = CauseKind::stall, .exit_code = exit_code::stall};
+  if (absent.empty()) {
+    cause.summary = "every rank timed out waiting for the others";
+    cause.headline = cause.summary;
+  } else {
+    cause = blame(CauseKind::stall, exit_code::stall, absent);
+    cause.summary =
+        fmt::format("did not arrive where {} timed out", rank_list(ranks_of(timed_out)));
+    cause.headline = fmt::format("{} {}", group_name(absent), cause.summary);
+    cause.evidence.push_back(
+        fmt::format("rank {} {}", absent.front().report->rank, absent.front().report->predicate));
+  }
+  cause.evidence.push_back(quote(timed_out.front()));
+  cause.advice = timed_out.front().report->advice;
+  return cause;
+}
+
+Cause undetermined_cause(const std::vector<Witness>& failed, const std::vector<Witness>& unharmed) {
+  Cause cause{.summary = "undetermined; no rank shows a fault of its own"};
+  cause.headline = cause.summary;
+  if (!failed.empty()) {
+    cause.exit_code = failure_code(*failed.front().report);
+    cause.evidence.push_back("first to fail: " + worker_name(failed.front()));
+    cause.evidence.push_back(quote(failed.front()));
+    cause.advice = failed.front().report->advice;
+  }
+  if (!unharmed.empty()) cause.evidence.push_back("still running: " + group_name(unharmed));
+  return cause;
+}
+
+Cause lost_nodes_cause(const std::vector<const NodeFile*>& nodes) {
+  const NodeFile& first = *nodes.front();
+  Cause cause{.kind = CauseKind::node_lost,
+              .exit_code = exit_code::infrastructure,
+              .node_rank = first.node_rank,
+              .host = first.host,
+              .summary = node_name(first.node_rank, first.host) + " " + first.how_lost,
+              .advice = fmt::format("check that {} is up and reachable, and whether something "
+                                    "killed ddprun there (dmesg, the scheduler's log)",
+                                    first.host)};
+  cause.headline =
+      fmt::format("{} was lost: it {}", node_name(first.node_rank, first.host), first.how_lost);
+  if (nodes.size() > 1) {
+    std::vector<int> others;
+    for (const NodeFile* node : nodes) {
+      if (node != &first) others.push_back(node->node_rank);
+    }
+    cause.evidence.push_back("also lost: " + rank_list(others, "node"));
+  }
+  return cause;
+}
+
+Cause stop_cause(const StopRequest& request) {
+  Cause cause{.kind = CauseKind::stopped,
+              .exit_code = exit_code::signal_base + request.signal,
+              .node_rank = request.node_rank,
+              .host = request.host};
+  cause.summary =
+      fmt::format("ddprun on {} received {}",
+                  request.node_rank ? node_name(*request.node_rank, request.host) : request.host,
+                  signal_name(request.signal));
+  cause.headline = cause.summary;
+  return cause;
+}
+
+Cause rendezvous_cause(std::string problem, std::string advice) {
+  return {.kind = CauseKind::rendezvous,
+          .exit_code = exit_code::infrastructure,
+          .headline = problem,
+          .summary = std::move(problem),
+          .advice = std::move(advice)};
+}
+
+void make_printable(Cause& cause) {
+  constexpr std::size_t most_lines = 40;
+  constexpr std::size_t longest_line = 2 * max_line_bytes;
+  if (cause.evidence.size() > most_lines) cause.evidence.resize(most_lines);
+  for (std::string& line : cause.evidence) line = printable(line, longest_line);
+  for (std::string* text : {&cause.ranks, &cause.headline, &cause.summary, &cause.advice}) {
+    *text = printable(*text, longest_line);
+  }
+  if (cause.host) cause.host = printable(*cause.host);
+}
+
+}  // namespace ddprun

@@ -1,0 +1,41 @@
+#pragma once
+
+// Puts evidence into words. Which evidence counts is for the judge to decide.
+
+#include <string>
+#include <vector>
+
+#include "rendezvous/verdict/case_file.hpp"
+
+namespace ddprun {
+
+struct Witness {
+  const NodeFile* node = nullptr;
+  const WorkerReport* report = nullptr;
+
+  TimePoint when() const { return node->as_of - report->age; }
+};
+
+// Never empty, and ordered by time.
+using Witnesses = std::vector<Witness>;
+
+std::vector<int> ranks_of(const Witnesses& witnesses);
+
+// "node 1 (gpu02)".
+std::string node_name(int node_rank, const std::string& host);
+
+// Whether two workers failed in the same way, apart from naming their own rank or pid.
+bool same_failure(const WorkerReport& left, const WorkerReport& right);
+
+Cause worker_cause(const Witnesses& culprits);
+Cause early_exit_cause(const Witnesses& gone, const Witnesses& waiting);
+Cause stall_cause(const std::vector<Witness>& absent, const Witnesses& timed_out);
+Cause undetermined_cause(const std::vector<Witness>& failed, const std::vector<Witness>& unharmed);
+Cause lost_nodes_cause(const std::vector<const NodeFile*>& nodes);
+Cause stop_cause(const StopRequest& request);
+Cause rendezvous_cause(std::string problem, std::string advice);
+
+// Bounds every text in the cause, and strips it of control codes and broken UTF-8.
+void make_printable(Cause& cause);
+
+}  // namespace ddprun

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "rendezvous/verdict/case_file.hpp"
+
+namespace ddprun {
+
+enum class Certainty {
+  open,     // a worker that is still alive may yet show something better
+  likely,   // good, unless a node that has not answered turns out to be lost
+  certain,  // no later evidence can outrank it
+};
+
+struct Judgement {
+  Verdict verdict;  // without the job's size and age
+  Certainty certainty = Certainty::open;
+};
+
+// Names the root cause. From strongest to weakest, the evidence is: a worker's own fault or a lost
+// node; a non-zero exit; an exception on its way out; an exit with 0 that peers then missed; an
+// exception in a handler; absence from a collective that timed out; an ambiguous error; a lost
+// peer. Among equals the oldest comes first.
+Judgement judge(const CaseFile& file);
+
+}  // namespace ddprun

@@ -1,0 +1,64 @@
+# Settings and helpers that every component shares.
+
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+
+# The build tree has the layout of an installation, so programs find their parts in one way.
+set(DDPRUN_LIBEXEC libexec/ddprun)
+set(DDPRUN_LIB lib/ddprun)
+
+find_program(DDPRUN_CCACHE ccache)
+if(DDPRUN_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${DDPRUN_CCACHE}")
+endif()
+
+add_library(ddprun_settings INTERFACE)
+target_compile_features(ddprun_settings INTERFACE cxx_std_20)
+set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(DDPRUN_WERROR)
+  list(APPEND warnings -Werror)
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # g++ 12 raises these inside its own std::string and std::optional.
+  list(APPEND warnings -Wno-restrict -Wno-maybe-uninitialized)
+endif()
+target_compile_options(ddprun_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+if(DDPRUN_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  target_compile_options(ddprun_settings INTERFACE ${sanitizers})
+  target_link_options(ddprun_settings INTERFACE ${sanitizers})
+  target_compile_definitions(ddprun_settings INTERFACE _GLIBCXX_ASSERTIONS)
+endif()
+
+if(DDPRUN_SELF_CONTAINED)
+  set(DDPRUN_FMT fmt::fmt-header-only)
+else()
+  set(DDPRUN_FMT fmt::fmt)
+endif()
+
+# Lets TARGET and its dependents include the headers under FOLDER, and no others. The source root
+# is on no include path, so an include that runs against the dependencies does not compile.
+function(ddprun_expose_headers target folder)
+  set(root "${PROJECT_BINARY_DIR}/include/${target}")
+  cmake_path(GET folder PARENT_PATH parent)
+  file(MAKE_DIRECTORY "${root}/${parent}")
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${folder}" "${root}/${folder}" SYMBOLIC)
+  target_include_directories(${target} PUBLIC "${root}")
+  target_link_libraries(${target} PUBLIC ddprun_settings)
+endfunction()
+
+function(ddprun_leave_out what why)
+  set_property(GLOBAL APPEND_STRING PROPERTY DDPRUN_LEFT_OUT "Left out: ${what}, because ${why}.\n")
+endfunction()
+
+# scripts/build repeats the file's text after the compiler's output, where it is seen.
+function(ddprun_report_left_out)
+  get_property(text GLOBAL PROPERTY DDPRUN_LEFT_OUT)
+  file(WRITE "${PROJECT_BINARY_DIR}/left-out.txt" "${text}")
+  if(text)
+    message(STATUS "${text}")
+  endif()
+endfunction()
