@@ -1,0 +1,42 @@
+add_library(ddprun_agent STATIC
+  agent.cpp
+  node_setup.cpp
+  devices/inventory.cpp
+  devices/pinning.cpp
+  devices/visible_gpus.cpp
+  evidence/diagnosis.cpp
+  evidence/error_sources.cpp
+  evidence/examiner.cpp
+  evidence/memory_watch.cpp
+  lifecycle/lifecycle.cpp
+  network/node_ports.cpp
+  output/channel.cpp
+  output/console.cpp
+  output/lines.cpp
+  output/log_files.cpp
+  output/worker_output.cpp
+  output/writer.cpp
+  process/cgroups.cpp
+  process/keeper.cpp
+  process/keeper_channel.cpp
+  process/keeper_main.cpp
+  process/proc_fs.cpp
+  process/spawn.cpp
+  process/sweep.cpp
+  process/training_process.cpp
+  workers/placeholders.cpp
+  workers/polite_stop.cpp
+  workers/worker.cpp
+  workers/worker_command.cpp
+  workers/worker_group.cpp
+  workers/worker_socket.cpp)
+ddprun_expose_headers(ddprun_agent agent)
+target_link_libraries(ddprun_agent
+  PUBLIC ddprun_rendezvous
+  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+
+foreach(file sitecustomize.py _ddprun_hook/__init__.py _ddprun_hook/describe.py)
+  configure_file(python_hook/${file} "${PROJECT_BINARY_DIR}/${DDPRUN_LIBEXEC}/python/${file}" COPYONLY)
+  cmake_path(GET file PARENT_PATH folder)
+  install(FILES python_hook/${file} DESTINATION "${DDPRUN_LIBEXEC}/python/${folder}")
+endforeach()

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <csignal>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "agent/devices/pinning.hpp"
+#include "agent/output/output_options.hpp"
+#include "rendezvous/client/meeting_plan.hpp"
+#include "rendezvous/protocol/messages.hpp"
+
+namespace ddprun {
+
+struct Program {
+  std::string path;                     // what is executed
+  std::vector<std::string> invocation;  // argv[0], and an interpreter's arguments up to the script
+  std::string local_rank_flag;          // as torch.distributed.launch passes it, if asked for
+  std::vector<std::string> arguments;   // the user's, with their placeholders
+};
+
+enum class StoreHost { agent, worker };
+
+// Everything that one node's agent is told. The launcher has resolved and checked it all.
+struct AgentConfig {
+  std::string host;
+  MeetingPlan meeting;
+  protocol::NodeRange nodes;
+  std::optional<int> node_rank;
+  bool node_rank_is_hint = false;
+  std::string advertised_address;
+  protocol::Timeouts timeouts;
+  StoreHost store = StoreHost::agent;
+
+  std::optional<int> workers;  // absent: one for each GPU
+  int workers_without_gpus = 1;
+  DeviceChoice device = DeviceChoice::automatic;
+  GpuVisibility gpu_visibility = GpuVisibility::all;
+  bool virtual_local_rank = false;
+
+  Program program;
+  std::string role = "default";
+  int max_restarts = 0;
+  std::string python_hook_directory;  // empty: no hook
+  std::vector<int> stop_signals{SIGTERM, SIGINT, SIGHUP, SIGQUIT};
+  std::string stop_signal_names = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
+  OutputOptions output;
+
+  std::vector<std::string> notes;  // to be said first
+  std::optional<Cause> fault;      // why this node cannot run, for the other nodes to hear
+};
+
+}  // namespace ddprun

@@ -1,0 +1,26 @@
+#pragma once
+
+// Finding errors in what workers leave behind.
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "rendezvous/protocol/worker_messages.hpp"
+
+namespace ddprun {
+
+// The Python traceback that the output ends with, give or take a few lines of clean-up.
+std::optional<protocol::WorkerError> final_traceback(const std::vector<std::string>& lines);
+
+// The uncaught C++ exception that libstdc++ describes before it aborts.
+std::optional<protocol::WorkerError> final_cpp_exception(const std::vector<std::string>& lines);
+
+// The file that torch's @record writes.
+std::optional<protocol::WorkerError> parse_error_file(std::string_view json);
+
+// The crashed thread's frames from a faulthandler dump, outermost first.
+std::vector<std::string> crashed_thread_frames(const std::vector<std::string>& lines);
+
+}  // namespace ddprun

@@ -1,0 +1,87 @@
+#pragma once
+
+// What goes into an agent's lifecycle, and what comes out.
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "rendezvous/protocol/messages.hpp"
+
+namespace ddprun::lifecycle {
+
+struct Connected {
+  std::string dialed_address;
+  bool hosts_server = false;
+  int store_port = 0;
+};
+struct Disconnected {
+  std::string reason;
+};
+struct Received {
+  protocol::Message message;
+};
+struct Faulted {  // the agent itself cannot go on
+  Cause cause;
+};
+struct StopSignal {
+  int signal = 0;
+};
+struct UserSignal {
+  int signal = 0;
+};
+struct WorkerFailed {
+  bool settle = false;
+};
+struct WorkerFinished {
+  int rank = 0;
+};
+struct WorkerChanged {};  // something that an examination would now see differently
+struct Examined {
+  std::vector<WorkerReport> workers;
+};
+struct WorkersGone {};
+struct Swept {
+  std::vector<std::string> survivors;
+};
+struct Tick {};
+
+// Postings and lookups are those of this node's workers.
+using Event = std::variant<Connected, Disconnected, Received, Faulted, StopSignal, UserSignal,
+                           WorkerFailed, WorkerFinished, WorkerChanged, Examined, WorkersGone,
+                           Swept, Tick, protocol::Posting, protocol::Lookup>;
+
+struct Send {
+  protocol::Message message;
+};
+struct Redial {};
+struct StartWorkers {
+  protocol::Assignment assignment;
+};
+struct Deliver {
+  protocol::Posting posting;
+};
+struct ForwardSignal {
+  int signal = 0;
+};
+struct Examine {  // answered by Examined
+  bool settle = false;
+};
+struct AskToEnd {  // answered by WorkersGone
+  int signal = 0;
+  bool after_failure = false;
+};
+struct Sweep {        // answered by Swept
+  Duration linger{};  // how long leftover processes get to exit by themselves
+};
+struct Say {
+  std::string text;
+};
+struct Finish {
+  Verdict verdict;
+};
+
+using Action = std::variant<Send, Redial, StartWorkers, Deliver, ForwardSignal, Examine, AskToEnd,
+                            Sweep, Say, Finish>;
+
+}  // namespace ddprun::lifecycle

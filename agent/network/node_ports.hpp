@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "agent/agent_config.hpp"
+#include "rendezvous/server/store_server.hpp"
+
+namespace ddprun {
+
+// The ports that a node holds from before it joins, so that none is raced for once it has its
+// rank: the one that will be MASTER_PORT if it turns out to be node 0.
+class NodePorts {
+ public:
+  NodePorts(net::EventLoop& loop, const AgentConfig& config, JunkLog& junk, Complain complain);
+
+  // Why a port could not be opened.
+  const std::optional<Cause>& fault() const { return fault_; }
+
+  // `endpoint_door` is the rendezvous server's, if it is embedded here.
+  int store_port(FrontDoor* endpoint_door) const;
+  int probe_port() const { return own_door_ ? own_door_->port() : 0; }
+
+  // Serves the store, or frees its port for rank 0.
+  void become_node_zero(FrontDoor* endpoint_door);
+
+ private:
+  FrontDoor* store_door(FrontDoor* endpoint_door) const;
+
+  const AgentConfig& config_;
+  JunkLog& junk_;
+  Complain complain_;
+  std::optional<Cause> fault_;
+  std::unique_ptr<FrontDoor> own_door_;
+  std::unique_ptr<net::Listener> kept_for_worker_;
+  std::optional<StoreServer> store_;
+};
+
+}  // namespace ddprun

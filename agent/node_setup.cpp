@@ -1,0 +1,90 @@
+#include "agent/node_setup.hpp"
+
+#include <numeric>
+
+#include <fmt/core.h>
+
+#include "rendezvous/protocol/text.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+constexpr Duration nvml_timeout = 10s;
+
+Cause gpu_shortage(const AgentConfig& config, const VisibleGpus& gpus,
+                   const std::string& shortage) {
+  const std::string problem = fmt::format("{} has {}", config.host, shortage);
+  return {.kind = CauseKind::spawn,
+          .exit_code = exit_code::usage,
+          .host = config.host,
+          .headline = problem,
+          .summary = problem,
+          .advice = gpus.gpus.empty()
+                        ? "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
+                        : "lower --nproc-per-node, or use --device cpu"};
+}
+
+std::string describe_start(const AgentConfig& config, const NodePlan& plan) {
+  const protocol::Assignment& node = plan.assignment;
+  std::vector<int> ranks(node.workers);
+  std::iota(ranks.begin(), ranks.end(), node.first_rank);
+  std::vector<std::string> gpus;
+  gpus.reserve(plan.pins.size());
+  for (const GpuPin& pin : plan.pins) gpus.push_back(pin.gpu.entry);
+  return fmt::format("node {} of {} ({}) starts {} of {} {}; master is {}", node.node_rank,
+                     node.node_count, config.host, rank_list(ranks), node.world_size,
+                     gpus.empty() ? "with no GPU assigned" : "on GPU " + join(gpus, ","),
+                     net::Endpoint{node.master_address, node.master_port}.text());
+}
+
+}  // namespace
+
+VisibleGpus survey_gpus(const AgentConfig& config) {
+  const CudaVariables variables{environment_variable("CUDA_VISIBLE_DEVICES"),
+                                environment_variable("CUDA_DEVICE_ORDER")};
+  if (config.device == DeviceChoice::cpu || variables.visible_devices == "")
+    return {.inherited = true};
+  return find_visible_gpus(list_gpus(nvml_timeout), variables, config.host);
+}
+
+protocol::Join make_join(const AgentConfig& config, const VisibleGpus& gpus) {
+  protocol::Join join{.token = random_hex(16),
+                      .host = config.host,
+                      .nodes = config.nodes,
+                      .node_rank = config.node_rank,
+                      .node_rank_is_hint = config.node_rank_is_hint,
+                      .workers = config.workers,
+                      .role = config.role,
+                      .advertised_address = config.advertised_address,
+                      .timeouts = config.timeouts,
+                      .fault = config.fault};
+  for (const VisibleGpu& gpu : gpus.gpus) join.gpus.push_back(printable(gpu.identity, 200));
+  if (!join.workers && join.gpus.empty()) join.workers = config.workers_without_gpus;
+
+  const Pinning alone = pin_workers(gpus, join.workers.value_or(1), {}, config.gpu_visibility);
+  if (!join.fault && config.device == DeviceChoice::cuda && alone.pins.empty()) {
+    join.fault = gpu_shortage(config, gpus, alone.shortage);
+  }
+  return join;
+}
+
+NodeSetup set_up_node(const AgentConfig& config, const VisibleGpus& gpus,
+                      protocol::Assignment assignment) {
+  NodeSetup setup;
+  Pinning pinning =
+      pin_workers(gpus, assignment.workers, assignment.gpu_share, config.gpu_visibility);
+  if (pinning.pins.empty() && config.device == DeviceChoice::cuda) {
+    setup.fault = gpu_shortage(config, gpus, pinning.shortage);
+  } else if (pinning.pins.empty() && !gpus.gpus.empty()) {
+    setup.notes.push_back(
+        fmt::format("warning: {} has {}, so no GPU is assigned", config.host, pinning.shortage));
+  }
+  setup.plan = {.assignment = std::move(assignment),
+                .pins = std::move(pinning.pins),
+                .environment = current_environment()};
+  if (!setup.fault) setup.notes.push_back(describe_start(config, setup.plan));
+  return setup;
+}
+
+}  // namespace ddprun

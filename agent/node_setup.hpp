@@ -1,0 +1,28 @@
+#pragma once
+
+// What an agent finds out about its node before it joins, and what it makes of its assignment.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "agent/agent_config.hpp"
+#include "agent/workers/worker_group.hpp"
+
+namespace ddprun {
+
+// Forks, so it must come before any thread.
+VisibleGpus survey_gpus(const AgentConfig& config);
+
+protocol::Join make_join(const AgentConfig& config, const VisibleGpus& gpus);
+
+struct NodeSetup {
+  NodePlan plan;
+  std::vector<std::string> notes;
+  std::optional<Cause> fault;
+};
+
+NodeSetup set_up_node(const AgentConfig& config, const VisibleGpus& gpus,
+                      protocol::Assignment assignment);
+
+}  // namespace ddprun

@@ -1,0 +1,82 @@
+#include "agent/output/console.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <fmt/core.h>
+
+#include "rendezvous/protocol/text.hpp"
+
+namespace ddprun {
+namespace {
+
+constexpr int ddprun_itself = -1;
+
+bool is_same_file(int one, int other) {
+  struct stat first{};
+  struct stat second{};
+  return fstat(one, &first) == 0 && fstat(other, &second) == 0 && first.st_dev == second.st_dev &&
+         first.st_ino == second.st_ino;
+}
+
+}  // namespace
+
+Console::Outlet::Outlet(net::EventLoop& loop, Writer::Handlers handlers, int fd, std::string name)
+    : destination(
+          std::make_shared<Destination>(UniqueFd(fcntl(fd, F_DUPFD_CLOEXEC, 3)), std::move(name))),
+      writer(loop, std::move(handlers)),
+      is_terminal(isatty(fd) != 0) {}
+
+Console::Console(net::EventLoop& loop) : logs_(loop, handlers()) {
+  outlets_[1] = std::make_shared<Outlet>(loop, handlers(), STDERR_FILENO, "stderr");
+  outlets_[0] = is_same_file(STDOUT_FILENO, STDERR_FILENO)
+                    ? outlets_[1]
+                    : std::make_shared<Outlet>(loop, handlers(), STDOUT_FILENO, "stdout");
+}
+
+Writer::Handlers Console::handlers() {
+  return {.on_room = [this] { on_room_(); },
+          .on_error =
+              [this](const std::string& name, int error) {
+                // A full disk breaks every log file, and is said once.
+                const bool is_log = name != "stdout" && name != "stderr";
+                if (is_log && std::exchange(logs_have_failed_, true)) return;
+                say(fmt::format("cannot write to {}: {}; the job goes on without that output", name,
+                                error_text(error)));
+              }};
+}
+
+void Console::say(std::string_view text) {
+  constexpr std::size_t longest = 2000;
+  print(fmt::format("ddprun: {}\n", printable(text, longest)));
+}
+
+void Console::print(std::string_view lines) { show(StandardStream::err, ddprun_itself, "", lines); }
+
+void Console::show(StandardStream stream, int rank, std::string_view label, std::string_view text) {
+  Outlet& target = outlet(stream);
+  target.writer.write(target.destination, target.screen.compose(rank, label, text));
+}
+
+void Console::flush(Duration patience, const net::Callback& done) {
+  logs_.flush(patience, [=, this](bool logged) {
+    note_unwritten(logged, "the log files");
+    outlet(StandardStream::out).writer.flush(patience, [=, this](bool shown) {
+      note_unwritten(shown, "stdout");
+      outlet(StandardStream::err).writer.flush(patience, [done](bool) { done(); });
+    });
+  });
+}
+
+void Console::note_unwritten(bool complete, std::string_view where) {
+  if (complete || std::exchange(noted_unwritten_, true)) return;
+  say(fmt::format("some output was dropped, because writing to {} was blocked", where));
+}
+
+void Console::lose_patience(Duration patience) {
+  logs_.lose_patience(patience);
+  for (const auto& each : outlets_) each->writer.lose_patience(patience);
+}
+
+}  // namespace ddprun

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "agent/output/lines.hpp"
+#include "agent/output/output_options.hpp"
+#include "agent/output/writer.hpp"
+
+namespace ddprun {
+
+// ddprun's own stdout and stderr, and the log files. No call blocks.
+class Console {
+ public:
+  explicit Console(net::EventLoop& loop);
+
+  // One of ddprun's own lines.
+  void say(std::string_view text);
+  // Whole lines for stderr, as they are.
+  void print(std::string_view lines);
+
+  void show(StandardStream stream, int rank, std::string_view label, std::string_view text);
+  void log(const std::shared_ptr<Destination>& file, std::string_view text) {
+    logs_.write(file, text);
+  }
+
+  bool is_terminal(StandardStream stream) const { return outlet(stream).is_terminal; }
+  bool has_one_destination() const { return outlets_[0] == outlets_[1]; }
+
+  bool is_full(StandardStream stream) const { return outlet(stream).writer.is_full(); }
+  bool logs_are_full() const { return logs_.is_full(); }
+  void on_room(net::Callback callback) { on_room_ = std::move(callback); }
+
+  // Calls back when all is written, giving up on any place that takes nothing for `patience`.
+  void flush(Duration patience, const net::Callback& done);
+  void lose_patience(Duration patience);
+
+ private:
+  struct Outlet {
+    Outlet(net::EventLoop& loop, Writer::Handlers handlers, int fd, std::string name);
+
+    std::shared_ptr<Destination> destination;
+    Writer writer;
+    Screen screen;
+    bool is_terminal;
+  };
+
+  Writer::Handlers handlers();
+  Outlet& outlet(StandardStream stream) const {
+    return *outlets_.at(static_cast<std::size_t>(stream));
+  }
+  void note_unwritten(bool complete, std::string_view where);
+
+  net::Callback on_room_ = [] {};
+  std::array<std::shared_ptr<Outlet>, 2> outlets_;  // the same twice, if they lead to one place
+  Writer logs_;
+  bool logs_have_failed_ = false;
+  bool noted_unwritten_ = false;
+};
+
+}  // namespace ddprun

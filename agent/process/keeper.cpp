@@ -1,0 +1,143 @@
+#include "agent/process/keeper.hpp"
+
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+
+#include "agent/process/keeper_main.hpp"
+#include "agent/process/proc_fs.hpp"
+#include "agent/process/sweep.hpp"
+
+namespace ddprun {
+namespace {
+
+using Kind = KeeperPacket::Kind;
+
+// Few enough to always fit the socket's buffer, so that sending never blocks.
+constexpr int most_unanswered_orders = 16;
+
+}  // namespace
+
+Keeper::Keeper(const CgroupPath& cgroup, std::string scratch_directory)
+    : scratch_directory_(std::move(scratch_directory)),
+      // `helper & exec ddprun` leaves us a child that is not the job's.
+      inherited_children_(proc::children_of(getpid())) {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot create a socket pair");
+  }
+  channel_.reset(ends[0]);
+  const UniqueFd far_end(ends[1]);
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  pid_ = fork();
+  if (pid_ < 0) throw std::system_error(errno, std::generic_category(), "cannot start a process");
+  if (pid_ == 0) run_keeper(far_end.get(), cgroup, scratch_directory_);
+}
+
+// An idle keeper exits as soon as the channel closes. One that was asked to sweep and has not
+// answered may be stuck, and is not waited for.
+Keeper::~Keeper() {
+  watch_.reset();
+  channel_.reset();
+  if (sweep_requested_ && !is_gone_) return;
+  if (!is_gone_) kill(pid_, SIGCONT);
+  waitpid(pid_, nullptr, 0);
+}
+
+void Keeper::attach(net::EventLoop& loop, Handlers handlers) {
+  loop_ = &loop;
+  handlers_ = std::move(handlers);
+  watch_.emplace(loop, channel_.get(), [this] { read_now(); });
+}
+
+void Keeper::spawn(int worker, Command command, std::array<UniqueFd, 3> standard_streams) {
+  orders_.push_back({worker, std::move(command), std::move(standard_streams)});
+  send_orders();
+}
+
+void Keeper::send_orders() {
+  while (!orders_.empty() && unanswered_orders_ < most_unanswered_orders) {
+    const Order order = std::move(orders_.front());
+    orders_.pop_front();
+    const UniqueFd command = store_command(order.command);
+    const auto& [in, out, err] = order.standard_streams;
+    if (command && send_packet(channel_.get(), {.kind = Kind::spawn, .worker = order.worker},
+                               {command.get(), in.get(), out.get(), err.get()})) {
+      ++unanswered_orders_;
+    } else if (errno != EPIPE) {
+      handlers_.on_not_spawned(order.worker, errno);
+    }
+  }
+}
+
+void Keeper::sweep(Duration linger) {
+  orders_.clear();
+  sweep_requested_ = true;
+  if (is_gone_) {
+    sweep_in_its_place();
+  } else {
+    send_packet(channel_.get(), {.kind = Kind::sweep, .linger = linger});
+  }
+}
+
+void Keeper::read_now() {
+  while (!is_gone_) {
+    ReceivedPacket received;
+    const ChannelState state = receive_packet(channel_.get(), received);
+    if (state == ChannelState::empty) return;
+    if (state == ChannelState::packet) {
+      handle(received);
+      continue;
+    }
+    is_gone_ = true;
+    watch_.reset();
+    if (sweep_requested_) sweep_in_its_place();
+    handlers_.on_lost();
+  }
+}
+
+void Keeper::handle(ReceivedPacket& received) {
+  const KeeperPacket& packet = received.packet;
+  switch (packet.kind) {
+    case Kind::spawned:
+      --unanswered_orders_;
+      handlers_.on_spawned(
+          packet.worker,
+          {packet.pid, received.fds.empty() ? UniqueFd() : std::move(received.fds[0])});
+      break;
+    case Kind::not_spawned:
+      --unanswered_orders_;
+      handlers_.on_not_spawned(packet.worker, packet.status);
+      break;
+    case Kind::exited: handlers_.on_exited(packet.worker, packet.status, packet.at); break;
+    case Kind::survivor: survivors_.emplace_back(packet.text.data()); break;
+    case Kind::swept:
+      is_gone_ = true;
+      watch_.reset();
+      handlers_.on_swept(survivors_);
+      break;
+    case Kind::spawn:
+    case Kind::sweep: break;
+  }
+  send_orders();
+}
+
+// The keeper's descendants became ours when it died, because this process is a subreaper too.
+void Keeper::sweep_in_its_place() {
+  net::run_in_background(
+      *loop_, lifetime_,
+      [spared = inherited_children_, scratch = scratch_directory_] {
+        std::vector<std::string> survivors = sweep_descendants({.spared = spared});
+        std::error_code ignored;
+        if (!scratch.empty()) std::filesystem::remove_all(scratch, ignored);
+        return survivors;
+      },
+      handlers_.on_swept);
+}
+
+}  // namespace ddprun

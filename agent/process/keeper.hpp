@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "agent/process/cgroups.hpp"
+#include "agent/process/keeper_channel.hpp"
+#include "agent/process/process_handle.hpp"
+#include "rendezvous/net/event_loop.hpp"
+
+namespace ddprun {
+
+// The agent's end of its keeper process, which starts and reaps workers for it. Each of the two
+// ends the workers if the other is killed.
+class Keeper {
+ public:
+  struct Handlers {
+    std::function<void(int worker, ProcessHandle)> on_spawned;
+    std::function<void(int worker, int error)> on_not_spawned;
+    std::function<void(int worker, int wait_status, TimePoint at)> on_exited;
+    std::function<void(std::vector<std::string> survivors)> on_swept;
+    std::function<void()> on_lost;
+  };
+
+  // Forks, so it must come before any thread or signal handler. The keeper removes the scratch
+  // directory when it ends. Throws std::system_error.
+  Keeper(const CgroupPath& cgroup, std::string scratch_directory);
+  Keeper(const Keeper&) = delete;
+  Keeper& operator=(const Keeper&) = delete;
+  ~Keeper();
+
+  void attach(net::EventLoop& loop, Handlers handlers);
+
+  void spawn(int worker, Command command, std::array<UniqueFd, 3> standard_streams);
+
+  // Ends everything that the workers started, and then the keeper.
+  void sweep(Duration linger);
+
+  // Delivers the packets that have arrived, without waiting for the loop.
+  void read_now();
+
+  int pid() const { return pid_; }
+
+ private:
+  struct Order {
+    int worker = 0;
+    Command command;
+    std::array<UniqueFd, 3> standard_streams;
+  };
+
+  void send_orders();
+  void handle(ReceivedPacket& received);
+  void sweep_in_its_place();
+
+  std::string scratch_directory_;
+  std::vector<int> inherited_children_;
+  UniqueFd channel_;
+  int pid_ = 0;
+  net::EventLoop* loop_ = nullptr;
+  Handlers handlers_;
+  std::optional<net::ReadWatch> watch_;
+  std::deque<Order> orders_;
+  int unanswered_orders_ = 0;
+  bool sweep_requested_ = false;
+  bool is_gone_ = false;
+  std::vector<std::string> survivors_;
+  net::Lifetime lifetime_;
+};
+
+}  // namespace ddprun

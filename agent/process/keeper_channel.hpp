@@ -1,0 +1,58 @@
+#pragma once
+
+// The packets between an agent and its keeper. Both are the same binary, so they are plain structs.
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rendezvous/protocol/time.hpp"
+#include "rendezvous/protocol/unique_fd.hpp"
+
+namespace ddprun {
+
+struct KeeperPacket {
+  enum class Kind {
+    spawn,    // with the descriptors of a Command and of the three standard streams
+    sweep,    // the keeper exits after it
+    spawned,  // with a pidfd
+    not_spawned,
+    exited,
+    survivor,
+    swept,
+  };
+
+  Kind kind = Kind::spawn;
+  int worker = 0;
+  int pid = 0;
+  int status = 0;  // a wait status, or an errno
+  TimePoint at;
+  Duration linger{};
+  std::array<char, 96> text{};
+};
+
+struct ReceivedPacket {
+  KeeperPacket packet;
+  std::vector<UniqueFd> fds;
+};
+
+enum class ChannelState { packet, empty, closed };
+
+bool send_packet(int socket, KeeperPacket packet, const std::vector<int>& fds = {});
+
+// Never blocks.
+ChannelState receive_packet(int socket, ReceivedPacket& received);
+
+struct Command {
+  std::string path;
+  std::vector<std::string> arguments;    // with argv[0]
+  std::vector<std::string> environment;  // NAME=VALUE
+  std::vector<int> cpus;                 // empty: all that ddprun has
+};
+
+// A command can be larger than a packet, so it travels in a memory file. Null on failure.
+UniqueFd store_command(const Command& command);
+Command load_command(int fd);
+
+}  // namespace ddprun

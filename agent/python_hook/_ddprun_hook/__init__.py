@@ -1,0 +1,175 @@
+"""Tells the ddprun agent how a Python worker ends, and answers its questions.
+
+Every worker pays for this file at start-up, so it imports only built-in modules. Whatever is
+needed to describe an exception is in describe.py, which is loaded when there is one.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import _thread
+import atexit
+import faulthandler
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import TracebackType
+
+_FORK_WARNING = r"This process .* is multi-threaded, use of fork"
+# How often to look for an uncaught exception that another excepthook kept to itself.
+_POLL_SECONDS = 1.0
+
+
+class _Hook:
+    def __init__(self, address: str, rank: int) -> None:
+        self._pid = os.getpid()
+        self._main_thread = _thread.get_ident()
+        self._lock = _thread.RLock()  # type: ignore[attr-defined]
+        self._has_failed = False
+        self._crash_fd = -1
+        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        self._socket.settimeout(_POLL_SECONDS)
+        try:
+            self._socket.connect("\0" + address[1:])
+        except OSError:
+            self._socket.close()
+            raise
+        self._inode = os.fstat(self._socket.fileno()).st_ino
+        self._send("hello", f'{{"rank": {rank}, "answers_questions": true}}')
+
+        self._previous_excepthook = sys.excepthook
+        sys.excepthook = self._on_exception
+        atexit.register(self._on_exit)
+        os.register_at_fork(
+            before=self._before_fork,
+            after_in_parent=self._after_fork,
+            after_in_child=self._after_fork_in_child,
+        )
+
+    def record_crashes(self, path: str) -> None:
+        if path and not faulthandler.is_enabled():
+            self._crash_fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            faulthandler.enable(self._crash_fd)
+
+    def start_answering(self) -> None:
+        """A thread can answer while the main one is blocked in C, which a signal handler cannot."""
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._answer_questions, ())
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+    def _is_connected(self) -> bool:
+        # A program may close every descriptor, and open something else under our number.
+        return os.getpid() == self._pid and os.fstat(self._socket.fileno()).st_ino == self._inode
+
+    def _send(self, kind: str, body: str = "{}") -> None:
+        payload = f'{{"version": 1, "type": "{kind}", "body": {body}}}'.encode()
+        with self._lock:
+            if self._is_connected():
+                frame = b"DDPR" + len(payload).to_bytes(4, "big") + payload
+                self._socket.sendall(frame, _socket.MSG_NOSIGNAL)
+
+    def _report_if_failed(self) -> bool:
+        error = getattr(sys, "last_value", None)
+        if error is None or os.getpid() != self._pid:
+            return False
+        with self._lock:
+            from . import describe
+
+            if not self._has_failed and describe.is_fatal(error, self._main_thread):
+                self._has_failed = True
+                self._send("failing", describe.failing(error))
+            return self._has_failed
+
+    def _on_exception(
+        self, kind: "type[BaseException]", error: BaseException, trace: "TracebackType | None"
+    ) -> None:
+        self._previous_excepthook(kind, error, trace)
+        with _Harmless():
+            self._report_if_failed()
+
+    def _on_exit(self) -> None:
+        with _Harmless():
+            if os.getpid() == self._pid and not self._report_if_failed():
+                self._send("leaving")
+        self._let_go_of_socket()
+
+    def _let_go_of_socket(self) -> None:
+        # The descriptor stays open to the end, with no ResourceWarning and no risk of closing one
+        # that is no longer ours.
+        self._socket.detach()
+
+    def _answer_questions(self) -> None:
+        with _Harmless():
+            while self._is_connected():
+                try:
+                    # The agent asks one thing only, and not again before it has the answer.
+                    if not self._socket.recv(4096):
+                        return
+                except _socket.timeout:
+                    self._report_if_failed()
+                    continue
+                if not self._report_if_failed():
+                    self._answer()
+
+    def _answer(self) -> None:
+        with self._lock:
+            from . import describe
+
+            error = describe.exception_in_flight(self._main_thread)
+            if isinstance(error, SystemExit):
+                self._send("leaving")
+                error = None
+            self._send("answer", "{}" if error is None else describe.answer(error))
+
+    def _before_fork(self) -> None:
+        # Holding the lock means that our thread is idle and holds none that the child could need.
+        self._lock.acquire()
+        with _Harmless():
+            if sys.hexversion >= 0x030C0000 and os.getpid() == self._pid:
+                _hide_fork_warning(_thread._count() <= 1)
+
+    def _after_fork(self) -> None:
+        self._lock.release()
+
+    def _after_fork_in_child(self) -> None:
+        self._lock = _thread.RLock()  # type: ignore[attr-defined]
+        with _Harmless():
+            if self._socket.fileno() >= 0 and os.fstat(self._socket.fileno()).st_ino == self._inode:
+                self._socket.close()
+            self._let_go_of_socket()
+            if self._crash_fd >= 0:
+                # A child's crash is not the worker's.
+                nowhere = os.open(os.devnull, os.O_WRONLY)
+                os.dup2(nowhere, self._crash_fd, inheritable=False)
+                os.close(nowhere)
+                self._crash_fd = -1
+
+
+class _Harmless:
+    """Swallows the hook's own errors. contextlib would take longer to import than this file."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: "type[BaseException] | None", *_: object) -> bool:
+        return kind is not None and issubclass(kind, Exception)
+
+
+def _hide_fork_warning(hide: bool) -> None:
+    """Python 3.12 warns of fork() beside any thread. Ours alone is no reason for that."""
+    import warnings
+
+    for entry in list(warnings.filters):
+        if getattr(entry[1], "pattern", None) == _FORK_WARNING:
+            warnings.filters.remove(entry)  # type: ignore[attr-defined]
+    if hide:
+        warnings.filterwarnings("ignore", _FORK_WARNING, DeprecationWarning)
+
+
+def install() -> None:
+    hook = _Hook(os.environ["DDPRUN_AGENT_SOCKET"], int(os.environ["RANK"]))
+    hook.start_answering()
+    hook.record_crashes(os.environ.get("DDPRUN_CRASH_FILE", ""))

@@ -1,0 +1,136 @@
+"""Finds a worker's exception and puts it into a message for the agent."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from types import FrameType
+
+_MOST_LINES = 60
+_LONGEST_LINE = 1000
+_LONGEST_CHAIN = 8
+_INTERRUPTED = 130
+
+
+def is_fatal(error: BaseException, main_thread: int) -> bool:
+    """Whether sys.last_value ends the program. Test runners and consoles set it too."""
+    trace = error.__traceback__
+    reached_top = trace is None or (
+        trace.tb_frame.f_back is None
+        and trace.tb_frame.f_code.co_name in ("<module>", "_run_module_as_main")
+    )
+    in_debugger = any(frame.f_globals.get("__name__") == "cmd" for frame in _stack(main_thread))
+    return reached_top and not in_debugger and not sys.flags.inspect and not hasattr(sys, "ps1")
+
+
+def exception_in_flight(thread: int) -> BaseException | None:
+    """The exception that the thread is unwinding or handling."""
+    if sys.version_info >= (3, 10):
+        current = sys._current_exceptions().get(thread)
+        error = current[1] if isinstance(current, tuple) else current
+    else:
+        error = _search_heap(thread)
+    return None if isinstance(error, (GeneratorExit, StopIteration)) else error
+
+
+def failing(error: BaseException) -> str:
+    import json
+
+    return json.dumps({"error": _describe(error)})
+
+
+def answer(error: BaseException) -> str:
+    import json
+
+    return json.dumps({"in_flight": _describe(error), "caught": _is_caught(error)})
+
+
+def _stack(thread: int) -> Iterator[FrameType]:
+    frame = sys._current_frames().get(thread)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _search_heap(thread: int) -> BaseException | None:
+    """Python 3.9 cannot be asked; the exception has got as far as a frame that is still running."""
+    import gc
+
+    depths = {id(frame): depth for depth, frame in enumerate(_stack(thread))}
+    found = [
+        (depths[id(each.__traceback__.tb_frame)], -len(_chain(each)), id(each), each)
+        for each in gc.get_objects()
+        if issubclass(type(each), BaseException)
+        and each.__traceback__ is not None
+        and id(each.__traceback__.tb_frame) in depths
+    ]
+    return min(found)[-1] if found else None
+
+
+def _is_caught(error: BaseException) -> bool:
+    """Whether it has reached an `except` clause with no `raise`, and not `finally` or `with`."""
+    import ast
+    import linecache
+
+    if error.__traceback__ is None:
+        return True
+    frame = error.__traceback__.tb_frame
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+    except (SyntaxError, ValueError):
+        return True
+    raised_at = error.__traceback__.tb_lineno
+    return any(
+        node.lineno <= frame.f_lineno <= (node.end_lineno or node.lineno)
+        and not node.lineno <= raised_at <= (node.end_lineno or node.lineno)
+        and not any(isinstance(inner, ast.Raise) for inner in ast.walk(node))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ExceptHandler)
+    )
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """The exceptions that led to this one, oldest first."""
+    chain: list[BaseException] = []
+    while len(chain) < _LONGEST_CHAIN and (earlier := error.__cause__ or error.__context__):
+        chain.insert(0, earlier)
+        error = earlier
+    return chain
+
+
+def _clean(text: str) -> str:
+    # Lone surrogates, which file names can hold, are not valid in JSON.
+    return text[:_LONGEST_LINE].encode("utf-8", "replace").decode()
+
+
+def _summary(error: BaseException) -> str:
+    import traceback
+
+    lines = traceback.format_exception_only(type(error), error)
+    # A SyntaxError begins with indented lines of source.
+    return _clean("".join(line for line in lines if not line.startswith(" ")).strip())
+
+
+def _describe(error: BaseException) -> dict[str, object]:
+    import traceback
+
+    parts = traceback.format_tb(error.__traceback__)
+    parts += traceback.format_exception_only(type(error), error)
+    lines = "".join(parts).splitlines()
+    if len(lines) > _MOST_LINES:
+        lines = lines[: _MOST_LINES // 2] + lines[-_MOST_LINES // 2 :]
+    description: dict[str, object] = {
+        "summary": _summary(error),
+        "lines": [_clean(line) for line in lines],
+        "earlier": [_summary(earlier) for earlier in _chain(error)],
+    }
+    if isinstance(error, KeyboardInterrupt):
+        description["exit_code"] = _INTERRUPTED
+    if isinstance(error, ModuleNotFoundError):
+        description["advice"] = _clean(
+            f"install it for {sys.executable}, or choose another interpreter with PYTHON_EXEC"
+        )
+    return description

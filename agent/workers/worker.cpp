@@ -1,0 +1,95 @@
+#include "agent/workers/worker.hpp"
+
+#include "agent/process/proc_fs.hpp"
+#include "agent/process/training_process.hpp"
+#include "rendezvous/protocol/codec.hpp"
+
+namespace ddprun {
+namespace {
+
+struct Observation {
+  ProcessState state = ProcessState::running;
+  int dying_signal = 0;
+};
+
+Observation observe(int pid) {
+  const std::optional<proc::Stat> stat = proc::stat_of(pid);
+  const proc::Signals signals = proc::signals_of(pid);
+  if (!stat) return {ProcessState::dying};
+  if (signals.dumping_core) return {ProcessState::dying, stat->exit_signal};
+  if (stat->exiting || signals.kill_pending) return {ProcessState::dying};
+  const bool is_paused = stat->state == 'T' || stat->state == 't';
+  return {is_paused ? ProcessState::paused : ProcessState::running};
+}
+
+}  // namespace
+
+void Registrant::send(const protocol::WorkerMessage& message) const {
+  if (stream) stream->write(protocol::encode(message));
+}
+
+const Registrant* Worker::trainer() const {
+  const Registrant* best = nullptr;
+  const auto standing = [](const Registrant& each) {
+    const bool is_live = !each.process.has_ended();
+    // One that has just failed matters more than a helper that lives on.
+    return std::pair(!each.in_background && (is_live || each.facts.error), is_live);
+  };
+  for (const Registrant& registrant : registrants) {
+    if (best == nullptr || standing(registrant) >= standing(*best)) best = &registrant;
+  }
+  return best;
+}
+
+int Worker::training_pid() const {
+  const Registrant* const registrant = trainer();
+  if (registrant != nullptr && !registrant->process.has_ended()) return registrant->process.pid();
+  return descend_through_shells(process.pid()).pid;
+}
+
+bool Worker::is_busy() const {
+  if (!is_alive()) return false;
+  if (process.pid() == 0) return true;
+  const Registrant* const registrant = trainer();
+  return (registrant == nullptr || !registrant->facts.error) &&
+         (proc::is_busy(training_pid()) || proc::is_busy(process.pid()));
+}
+
+bool Worker::is_dying() const {
+  if (!is_alive() || process.pid() == 0) return false;
+  const Registrant* const registrant = trainer();
+  return (registrant == nullptr || !registrant->facts.error) &&
+         observe(training_pid()).state == ProcessState::dying;
+}
+
+void Worker::ask_about_exceptions() {
+  for (Registrant& registrant : registrants) {
+    if (!registrant.answers_questions || registrant.facts.error || registrant.owes_answer) continue;
+    registrant.owes_answer = true;
+    registrant.send(protocol::Question{});
+  }
+}
+
+WorkerFacts Worker::collect_facts() const {
+  WorkerFacts current = facts;
+  if (const Registrant* const registrant = trainer()) {
+    current.trainer = registrant->facts;
+    if (registrant->process.has_ended() && registrant->process.pid() != process.pid()) {
+      current.trainer->ended_at = registrant->closed_at.value_or(Clock::now());
+    }
+  }
+  if (is_alive() && process.pid() != 0) {
+    const Observation seen = observe(training_pid());
+    current.state = seen.state;
+    current.dying_signal = seen.dying_signal;
+  }
+  for (const auto& channel : channels) {
+    channel->catch_up();
+    // A shared channel counts as stderr, which is where errors are looked for.
+    (channel == channels.back() ? current.err : current.out) = {channel->tail().lines(),
+                                                                channel->tail().last_written()};
+  }
+  return current;
+}
+
+}  // namespace ddprun

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "agent/evidence/facts.hpp"
+#include "agent/output/channel.hpp"
+#include "agent/process/process_handle.hpp"
+#include "rendezvous/net/sockets.hpp"
+
+namespace ddprun {
+
+// A process of the worker's that said hello on the agent's socket.
+struct Registrant {
+  explicit Registrant(net::EventLoop& loop) : overdue(loop) {}
+
+  void send(const protocol::WorkerMessage& message) const;
+
+  ProcessHandle process;
+  std::unique_ptr<net::Stream> stream;  // null once it is closed
+  std::optional<TimePoint> closed_at;
+  bool in_background = false;
+  bool answers_questions = false;
+  bool owes_answer = false;
+  TrainerFacts facts;
+  std::set<protocol::Lookup> waiting_for;
+  net::Timer overdue;
+};
+
+// One rank on this node.
+struct Worker {
+  struct Files {
+    std::string error_file;
+    std::string crash_file;
+  };
+
+  // It has been ordered from the keeper and has not been reported gone.
+  bool is_alive() const { return is_ordered && !facts.exit && facts.spawn_error == 0; }
+
+  // The registrant that does the training: a live one in the foreground, else any live one, else
+  // the last. Null if there is none.
+  const Registrant* trainer() const;
+
+  // Whether it is computing or loading, and has not failed yet.
+  bool is_busy() const;
+  bool is_dying() const;
+  void ask_about_exceptions();
+
+  // `facts`, with the process's state, the trainer's messages and the output brought up to date.
+  WorkerFacts collect_facts() const;
+
+  // The process that is the worker for all purposes but its exit status.
+  int training_pid() const;
+
+  WorkerFacts facts;
+  Files files;
+  bool is_ordered = false;
+  ProcessHandle process;
+  std::vector<std::unique_ptr<Channel>> channels;
+  std::list<Registrant> registrants;
+  Finding last_finding = Finding::running;
+};
+
+}  // namespace ddprun

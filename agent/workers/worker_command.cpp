@@ -1,0 +1,94 @@
+#include "agent/workers/worker_command.hpp"
+
+#include <unistd.h>
+
+#include <string_view>
+
+#include "agent/workers/placeholders.hpp"
+#include "rendezvous/protocol/worker_messages.hpp"
+
+namespace ddprun {
+namespace {
+
+void add_torchrun_variables(Environment& environment, const AgentConfig& config,
+                            const protocol::Assignment& node, const WorkerPlace& place,
+                            int seen_local_rank) {
+  const auto set = [&](const char* name, int value) { environment[name] = std::to_string(value); };
+  set("RANK", node.first_rank + place.local_rank);
+  set("WORLD_SIZE", node.world_size);
+  set("LOCAL_RANK", seen_local_rank);
+  set("LOCAL_WORLD_SIZE", node.workers);
+  set("GROUP_RANK", node.node_rank);
+  set("GROUP_WORLD_SIZE", node.node_count);
+  set("ROLE_RANK", node.role_first_rank + place.local_rank);
+  set("ROLE_WORLD_SIZE", node.role_world_size);
+  set("MASTER_PORT", node.master_port);
+  set("TORCHELASTIC_RESTART_COUNT", 0);
+  set("TORCHELASTIC_MAX_RESTARTS", config.max_restarts);
+  environment["ROLE_NAME"] = config.role;
+  environment["MASTER_ADDR"] = node.master_address;
+  environment["TORCHELASTIC_RUN_ID"] = config.meeting.job_id;
+  environment["TORCHELASTIC_USE_AGENT_STORE"] = config.store == StoreHost::agent ? "True" : "False";
+  environment["TORCHELASTIC_ERROR_FILE"] = place.error_file;
+  environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = config.stop_signal_names;
+  environment.try_emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+  if (node.workers > 1) environment.try_emplace("OMP_NUM_THREADS", "1");
+}
+
+void add_gpu_variables(Environment& environment, const std::optional<GpuPin>& pin) {
+  environment.erase("DDPRUN_GPU_INDEX");
+  environment.erase("DDPRUN_GPU_UUID");
+  if (!pin) return;
+  environment["CUDA_VISIBLE_DEVICES"] = pin->visible_devices;
+  environment["DDPRUN_GPU_INDEX"] = std::to_string(pin->ordinal);
+  if (pin->sets_pci_order) environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID";
+  if (!pin->gpu.uuid.empty()) environment["DDPRUN_GPU_UUID"] = pin->gpu.uuid;
+}
+
+// Every worker gets these, since any wrapper may start Python. The hook takes them out again.
+void add_python_hook(Environment& environment, const std::string& directory,
+                     const std::string& crash_file) {
+  const auto [path, was_unset] = environment.try_emplace("PYTHONPATH", directory);
+  if (!was_unset) path->second = path->second.empty() ? directory : directory + ":" + path->second;
+  environment["DDPRUN_CRASH_FILE"] = crash_file;
+}
+
+}  // namespace
+
+Environment current_environment() {
+  Environment environment;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (const std::size_t equals = text.find('='); equals != std::string_view::npos) {
+      environment.try_emplace(std::string(text.substr(0, equals)), text.substr(equals + 1));
+    }
+  }
+  return environment;
+}
+
+Command worker_command(const AgentConfig& config, const protocol::Assignment& assignment,
+                       const WorkerPlace& place, Environment environment) {
+  int seen_local_rank = config.virtual_local_rank ? 0 : place.local_rank;
+  if (place.pin) seen_local_rank = place.pin->ordinal;
+  add_torchrun_variables(environment, config, assignment, place, seen_local_rank);
+  add_gpu_variables(environment, place.pin);
+  if (!config.python_hook_directory.empty()) {
+    add_python_hook(environment, config.python_hook_directory, place.crash_file);
+  }
+  environment[protocol::agent_socket_variable] = place.agent_socket;
+
+  const Program& program = config.program;
+  Command command{.path = program.path, .arguments = program.invocation};
+  if (!program.local_rank_flag.empty()) {
+    command.arguments.push_back(program.local_rank_flag + "=" + std::to_string(seen_local_rank));
+  }
+  for (const std::string& argument : program.arguments) {
+    command.arguments.push_back(
+        fill_placeholders(argument, {{"local_rank", std::to_string(place.local_rank)}}));
+  }
+  for (const auto& [name, value] : environment)
+    command.environment.push_back((name + "=").append(value));
+  return command;
+}
+
+}  // namespace ddprun

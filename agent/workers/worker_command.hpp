@@ -1,0 +1,28 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "agent/agent_config.hpp"
+#include "agent/process/keeper_channel.hpp"
+
+namespace ddprun {
+
+using Environment = std::map<std::string, std::string>;
+
+Environment current_environment();
+
+struct WorkerPlace {
+  int local_rank = 0;
+  std::optional<GpuPin> pin;
+  std::string agent_socket;
+  std::string error_file;
+  std::string crash_file;
+};
+
+// One worker's arguments and environment: torchrun's, and ddprun's few additions.
+Command worker_command(const AgentConfig& config, const protocol::Assignment& assignment,
+                       const WorkerPlace& place, Environment environment);
+
+}  // namespace ddprun

@@ -1,0 +1,213 @@
+#include "agent/workers/worker_group.hpp"
+
+#include <sys/wait.h>
+
+#include <csignal>
+#include <system_error>
+
+#include <fmt/core.h>
+
+#include "agent/output/worker_output.hpp"
+#include "rendezvous/protocol/text.hpp"
+#include "rendezvous/verdict/causes.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+// Anything else may be about to happen to other ranks too, or be a consequence: an exit, an abort
+// after a lost peer, or a signal that a scheduler sends to everyone.
+bool is_isolated_crash(const ExitStatus& exit) {
+  return exit.signal == SIGKILL || exit.signal == SIGSEGV || exit.signal == SIGBUS ||
+         exit.signal == SIGILL || exit.signal == SIGFPE;
+}
+
+}  // namespace
+
+WorkerGroup::WorkerGroup(net::EventLoop& loop, Console& console, const AgentConfig& config,
+                         const std::string& token, EmitEvent emit)
+    : loop_(loop),
+      console_(console),
+      config_(config),
+      emit_(std::move(emit)),
+      cgroups_(own_cgroups()),
+      scratch_directory_(make_temporary_directory("ddprun-")),
+      keeper_(cgroups_.unified, scratch_directory_),
+      socket_(loop, "ddprun-" + token, workers_, emit_),
+      examiner_(loop, workers_, cgroups_,
+                {.catch_up =
+                     [this] {
+                       keeper_.read_now();
+                       socket_.catch_up();
+                     },
+                 .on_examined =
+                     [this](auto reports) { emit_(lifecycle::Examined{std::move(reports)}); }}) {
+  keeper_.attach(
+      loop,
+      {.on_spawned =
+           [this](int local_rank, ProcessHandle process) {
+             Worker& worker = workers_.at(local_rank);
+             worker.facts.pid = process.pid();
+             worker.process = std::move(process);
+           },
+       .on_not_spawned = [this](int local_rank, int error) { on_not_spawned(local_rank, error); },
+       .on_exited = [this](int local_rank, int status,
+                           TimePoint at) { on_exited(local_rank, status, at); },
+       .on_swept = [this](auto survivors) { emit_(lifecycle::Swept{std::move(survivors)}); },
+       .on_lost = [this] { on_keeper_lost(); }});
+  console_.on_room([this] {
+    for (const Worker& worker : workers_) {
+      for (const auto& channel : worker.channels) channel->resume();
+    }
+  });
+}
+
+void WorkerGroup::plan(NodePlan node_plan) {
+  plan_ = std::move(node_plan);
+  for (int local_rank = 0; local_rank < plan_.assignment.workers; ++local_rank) {
+    workers_.emplace_back().facts = {
+        .rank = plan_.assignment.first_rank + local_rank,
+        .local_rank = local_rank,
+        .gpu = plan_.pins.empty() ? "" : plan_.pins[local_rank].gpu.entry,
+        .program = config_.program.path};
+  }
+}
+
+void WorkerGroup::start() {
+  const auto open = [options = config_.output, job_id = config_.meeting.job_id,
+                     count = plan_.assignment.workers, scratch = scratch_directory_] {
+    return open_log_files(options, job_id, count, scratch);
+  };
+  if (config_.output.keeps_logs()) {
+    net::run_in_background(loop_, lifetime_, open,
+                           [this](const LogFiles& logs) { spawn_all(logs); });
+  } else {
+    spawn_all(open());
+  }
+}
+
+void WorkerGroup::spawn_all(const LogFiles& logs) {
+  if (is_ending_) return;
+  if (!logs.error.empty()) {
+    fault(CauseKind::spawn, exit_code::usage, "cannot create its log files in " + logs.error,
+          "give --log-dir a directory that can be written");
+    return;
+  }
+  if (!logs.directory.empty()) console_.say("logs are in " + logs.directory);
+  examiner_.begin_watching();
+
+  for (Worker& worker : workers_) {
+    const int local_rank = worker.facts.local_rank;
+    worker.is_ordered = true;
+    worker.files.error_file = logs.workers[local_rank].error_file;
+    if (!scratch_directory_.empty()) {
+      worker.files.crash_file = fmt::format("{}/{}.crash", scratch_directory_, local_rank);
+    }
+    WorkerPlace place{.local_rank = local_rank,
+                      .agent_socket = socket_.address(),
+                      .error_file = worker.files.error_file,
+                      .crash_file = worker.files.crash_file};
+    if (!plan_.pins.empty()) place.pin = plan_.pins[local_rank];
+    Command command = worker_command(config_, plan_.assignment, place, plan_.environment);
+    if (!plan_.cpus.empty()) command.cpus = plan_.cpus[local_rank];
+    try {
+      WorkerStreams streams = open_worker_streams(loop_, console_, config_.output, logs,
+                                                  {worker.facts.rank, local_rank, config_.role});
+      worker.channels = std::move(streams.channels);
+      keeper_.spawn(local_rank, std::move(command), std::move(streams.standard_streams));
+    } catch (const std::system_error& error) {
+      on_not_spawned(local_rank, error.code().value());
+      return;
+    }
+  }
+}
+
+void WorkerGroup::on_not_spawned(int local_rank, int error) {
+  workers_.at(local_rank).facts.spawn_error = error;
+  emit_(lifecycle::WorkerFailed{.settle = true});
+  if (polite_stop_) polite_stop_->check();
+}
+
+void WorkerGroup::on_exited(int local_rank, int wait_status, TimePoint at) {
+  Worker& worker = workers_.at(local_rank);
+  const ExitStatus exit{.code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0,
+                        .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0,
+                        .at = at};
+  // What it said last must count before its exit does, above all a value that others wait for.
+  socket_.catch_up();
+  worker.facts.exit = exit;
+  const Registrant* const trainer = worker.trainer();
+  const bool has_error = trainer != nullptr && trainer->facts.error;
+
+  if (is_ending_) {
+    if (polite_stop_) polite_stop_->check();
+  } else if (!exit.is_success()) {
+    emit_(lifecycle::WorkerFailed{.settle = has_error || !is_isolated_crash(exit)});
+  } else {
+    if (has_error) {
+      console_.say(fmt::format("rank {} exited with code 0, although its program failed: {}",
+                               worker.facts.rank, printable(trainer->facts.error->summary)));
+    }
+    emit_(lifecycle::WorkerFinished{worker.facts.rank});
+  }
+}
+
+// The kernel has killed the workers with it, and no exit will be reported.
+void WorkerGroup::on_keeper_lost() {
+  keeper_is_lost_ = true;
+  fault(CauseKind::node_lost, exit_code::infrastructure,
+        fmt::format("lost its workers: their keeper process (pid {}) was killed", keeper_.pid()),
+        "look for what killed it, such as the out-of-memory killer (dmesg)");
+  if (polite_stop_) emit_(lifecycle::WorkersGone{});
+}
+
+void WorkerGroup::fault(CauseKind kind, int code, const std::string& problem, std::string advice) {
+  const std::string text = node_name(plan_.assignment.node_rank, config_.host) + " " + problem;
+  emit_(lifecycle::Faulted{{.kind = kind,
+                            .exit_code = code,
+                            .node_rank = plan_.assignment.node_rank,
+                            .host = config_.host,
+                            .headline = text,
+                            .summary = text,
+                            .advice = std::move(advice)}});
+}
+
+void WorkerGroup::forward(int signal) {
+  if (const std::vector<int> skipped = forward_signal(workers_, signal); !skipped.empty()) {
+    console_.say(fmt::format("{} was not sent to {}: no handler for it there", signal_name(signal),
+                             rank_list(skipped)));
+  }
+}
+
+void WorkerGroup::follow_window_size() {
+  for (const Worker& worker : workers_) {
+    for (const auto& channel : worker.channels) channel->follow_window_size();
+  }
+  forward_signal(workers_, SIGWINCH);
+}
+
+void WorkerGroup::ask_to_end(int signal, bool after_failure) {
+  is_ending_ = true;
+  examiner_.cancel();
+  if (keeper_is_lost_) {
+    emit_(lifecycle::WorkersGone{});
+    return;
+  }
+  polite_stop_.emplace(loop_, workers_, signal, after_failure,
+                       [this] { emit_(lifecycle::WorkersGone{}); });
+  polite_stop_->check();
+}
+
+void WorkerGroup::sweep(Duration linger) {
+  is_ending_ = true;
+  if (polite_stop_) polite_stop_->cancel();
+  keeper_.sweep(linger);
+}
+
+void WorkerGroup::finish_output() {
+  for (const Worker& worker : workers_) {
+    for (const auto& channel : worker.channels) channel->finish();
+  }
+}
+
+}  // namespace ddprun

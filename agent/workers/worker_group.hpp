@@ -1,0 +1,71 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "agent/agent_config.hpp"
+#include "agent/evidence/examiner.hpp"
+#include "agent/output/log_files.hpp"
+#include "agent/process/keeper.hpp"
+#include "agent/workers/polite_stop.hpp"
+#include "agent/workers/worker_command.hpp"
+#include "agent/workers/worker_socket.hpp"
+
+namespace ddprun {
+
+// How this node's workers are to start, beyond what the configuration says.
+struct NodePlan {
+  protocol::Assignment assignment;
+  std::vector<GpuPin> pins;            // one for each worker, or none
+  std::vector<std::vector<int>> cpus;  // likewise
+  Environment environment;
+};
+
+// This node's workers. It carries out the lifecycle's actions on them and reports back in events.
+class WorkerGroup {
+ public:
+  // Forks the keeper, so it must come before any thread or signal handler.
+  WorkerGroup(net::EventLoop& loop, Console& console, const AgentConfig& config,
+              const std::string& token, EmitEvent emit);
+
+  // Workers exist from `plan` on, so that a failure elsewhere can be answered before they `start`.
+  void plan(NodePlan node_plan);
+  void start();
+
+  void deliver(const protocol::Posting& posting) { socket_.deliver(posting); }
+  void examine(bool settle) { examiner_.examine(settle); }
+  void forward(int signal);
+  void follow_window_size();
+  void ask_to_end(int signal, bool after_failure);
+  void sweep(Duration linger);
+
+  // Relays the last of their output.
+  void finish_output();
+
+ private:
+  void spawn_all(const LogFiles& logs);
+  void on_not_spawned(int local_rank, int error);
+  void on_exited(int local_rank, int wait_status, TimePoint at);
+  void on_keeper_lost();
+  void fault(CauseKind kind, int code, const std::string& problem, std::string advice);
+
+  net::EventLoop& loop_;
+  Console& console_;
+  const AgentConfig& config_;
+  EmitEvent emit_;
+  OwnCgroups cgroups_;
+  std::string scratch_directory_;
+  Keeper keeper_;
+  NodePlan plan_;
+  std::deque<Worker> workers_;
+  WorkerSocket socket_;
+  Examiner examiner_;
+  std::optional<PoliteStop> polite_stop_;
+  bool is_ending_ = false;
+  bool keeper_is_lost_ = false;
+  net::Lifetime lifetime_;
+};
+
+}  // namespace ddprun

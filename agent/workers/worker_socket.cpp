@@ -1,0 +1,159 @@
+#include "agent/workers/worker_socket.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "agent/process/training_process.hpp"
+#include "rendezvous/protocol/codec.hpp"
+#include "rendezvous/protocol/overloaded.hpp"
+
+namespace ddprun {
+namespace {
+
+// Behind a wrapper, an error ends the job only if the wrapper says so, since it may retry or not
+// care. A program that has failed and is still there after this long will never let it say.
+constexpr Duration exit_overdue = 2s;
+
+}  // namespace
+
+WorkerSocket::WorkerSocket(net::EventLoop& loop, const std::string& name,
+                           std::deque<Worker>& workers, EmitEvent emit)
+    : loop_(loop),
+      address_("@" + name),
+      workers_(workers),
+      emit_(std::move(emit)),
+      listener_(net::Listener::local(loop, name)) {
+  listener_->accept([this](std::unique_ptr<net::Stream> stream) { welcome(std::move(stream)); });
+}
+
+void WorkerSocket::welcome(std::unique_ptr<net::Stream> stream) {
+  // An abstract socket has no file permissions to keep other users out.
+  const std::optional<ucred> peer = stream->peer_credentials();
+  if (!peer || (peer->uid != geteuid() && peer->uid != 0)) return;
+
+  connections_.remove_if([](const Connection& each) { return each.is_closed; });
+  Connection& connection = connections_.emplace_back();
+  stream->read(
+      {.on_data = [this, &connection](std::string_view bytes) { on_data(connection, bytes); },
+       .on_closed = [this, &connection](const std::string&) { close(connection); }});
+  connection.newcomer = std::move(stream);
+}
+
+void WorkerSocket::catch_up() {
+  listener_->accept_now();
+  for (const Connection& connection : connections_) {
+    if (!connection.is_closed) connection.stream()->read_now();
+  }
+}
+
+void WorkerSocket::on_data(Connection& connection, std::string_view bytes) {
+  connection.frames.feed(bytes);
+  try {
+    while (const std::optional<std::string> payload = connection.frames.next()) {
+      protocol::WorkerMessage message = protocol::decode_worker_message(*payload);
+      if (connection.registrant != nullptr) {
+        on_message(*connection.worker, *connection.registrant, message);
+      } else if (const auto* hello = std::get_if<protocol::Hello>(&message)) {
+        on_hello(connection, *hello);
+      } else {
+        throw protocol::ProtocolError("no hello");
+      }
+    }
+  } catch (const protocol::ProtocolError&) {
+    close(connection);
+  }
+}
+
+void WorkerSocket::on_hello(Connection& connection, const protocol::Hello& hello) {
+  const auto worker =
+      std::ranges::find(workers_, hello.rank, [](const Worker& each) { return each.facts.rank; });
+  if (worker == workers_.end()) throw protocol::ProtocolError("no such rank");
+
+  const int pid = connection.newcomer->peer_credentials().value_or(ucred{}).pid;
+  const bool in_background = runs_in_background(pid);
+  // A wrapper may run any number of programs in turn; each one supersedes those that have ended.
+  worker->registrants.remove_if([&](const Registrant& each) {
+    return !each.stream && each.process.has_ended() && (each.in_background || !in_background);
+  });
+  Registrant& registrant = worker->registrants.emplace_back(loop_);
+  registrant.process = ProcessHandle::open(pid);
+  registrant.stream = std::move(connection.newcomer);
+  registrant.in_background = in_background;
+  registrant.answers_questions = hello.answers_questions;
+  registrant.facts.pid = pid;
+  connection.worker = &*worker;
+  connection.registrant = &registrant;
+}
+
+void WorkerSocket::on_message(Worker& worker, Registrant& registrant,
+                              protocol::WorkerMessage& message) {
+  TrainerFacts& facts = registrant.facts;
+  std::visit(
+      Overloaded{
+          [&](protocol::Failing& failing) {
+            on_failing(worker, registrant, std::move(failing.error));
+          },
+          [&](protocol::Leaving) {
+            if (facts.left_at) return;
+            facts.left_at = Clock::now();
+            emit_(lifecycle::WorkerChanged{});
+          },
+          [&](protocol::Answer& answer) {
+            registrant.owes_answer = false;
+            // An exception that was in flight once stays the best account of this rank.
+            if (!answer.in_flight || (facts.answer.in_flight &&
+                                      facts.answer.in_flight->summary == answer.in_flight->summary))
+              return;
+            facts.answer = std::move(answer);
+            facts.answer_at = Clock::now();
+            emit_(lifecycle::WorkerChanged{});
+          },
+          [&](protocol::Posting& posting) {
+            posting.rank = worker.facts.rank;
+            emit_(std::move(posting));
+          },
+          [&](protocol::Lookup& lookup) {
+            registrant.waiting_for.insert(lookup);
+            emit_(std::move(lookup));
+          },
+          [](const auto&) {},
+      },
+      message);
+}
+
+void WorkerSocket::on_failing(const Worker& worker, Registrant& registrant,
+                              protocol::WorkerError error) {
+  if (registrant.facts.error) return;
+  registrant.facts.error = std::move(error);
+  registrant.facts.error_at = Clock::now();
+  if (registrant.facts.pid == worker.facts.pid) {
+    emit_(lifecycle::WorkerFailed{.settle = true});
+    return;
+  }
+  emit_(lifecycle::WorkerChanged{});
+  registrant.overdue.after(exit_overdue, [this, &worker, &registrant] {
+    if (worker.trainer() == &registrant && !registrant.process.has_ended())
+      emit_(lifecycle::WorkerFailed{});
+  });
+}
+
+void WorkerSocket::close(Connection& connection) {
+  connection.is_closed = true;
+  connection.newcomer.reset();
+  if (Registrant* const registrant = std::exchange(connection.registrant, nullptr)) {
+    registrant->stream.reset();
+    registrant->closed_at = Clock::now();
+    emit_(lifecycle::WorkerChanged{});
+  }
+}
+
+void WorkerSocket::deliver(const protocol::Posting& posting) {
+  for (Worker& worker : workers_) {
+    for (Registrant& registrant : worker.registrants) {
+      if (registrant.waiting_for.erase({posting.rank, posting.key}) > 0) registrant.send(posting);
+    }
+  }
+}
+
+}  // namespace ddprun
