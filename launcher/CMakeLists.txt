@@ -1,0 +1,24 @@
+add_library(ddprun_launcher STATIC
+  cli/command_line.cpp
+  cli/flags.cpp
+  cli/help.cpp
+  cli/values.cpp
+  plan/installation.cpp
+  plan/meeting.cpp
+  plan/program.cpp
+  plan/run_plan.cpp
+  report/report_file.cpp
+  report/verdict_text.cpp)
+ddprun_expose_headers(ddprun_launcher launcher)
+target_compile_definitions(ddprun_launcher PUBLIC DDPRUN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(ddprun_launcher
+  PUBLIC ddprun_agent
+  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+add_executable(ddprun main.cpp)
+target_link_libraries(ddprun PRIVATE ddprun_launcher)
+set_target_properties(ddprun PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+if(DDPRUN_SELF_CONTAINED)
+  target_link_options(ddprun PRIVATE -static-libstdc++ -static-libgcc)
+endif()
+install(TARGETS ddprun DESTINATION bin)

@@ -1,0 +1,138 @@
+#include "launcher/cli/command_line.hpp"
+
+#include <algorithm>
+#include <array>
+#include <deque>
+
+#include <CLI/CLI.hpp>
+#include <fmt/core.h>
+
+#include "launcher/cli/flags.hpp"
+#include "launcher/cli/usage_error.hpp"
+#include "rendezvous/protocol/text.hpp"
+
+namespace ddprun {
+namespace {
+
+using Words = std::deque<std::string>;
+
+constexpr auto reserved_subcommands = std::to_array<std::string_view>(
+    {"check", "submit", "ps", "status", "logs", "stop", "rendezvous", "daemon", "keygen"});
+
+void take_subcommand(Words& words) {
+  if (words.empty()) return;
+  if (std::ranges::count(reserved_subcommands, words.front()) > 0) {
+    throw UsageError(fmt::format(
+        "'{0}' is reserved as a subcommand that this release does not have; to start a program of "
+        "that name, write: ddprun run {0}",
+        words.front()));
+  }
+  if (words.front() == "run") words.pop_front();
+}
+
+struct Spelling {
+  const Flag* flag = nullptr;
+  std::optional<std::string> attached_value;
+};
+
+Spelling read_spelling(const std::string& word) {
+  if (word.starts_with("--")) {
+    const std::size_t equals = word.find('=');
+    Spelling spelling{&find_flag(word.substr(2, equals - 2))};
+    if (equals != std::string::npos) spelling.attached_value = word.substr(equals + 1);
+    return spelling;
+  }
+  const auto flag = std::ranges::find(all_flags(), word[1], &Flag::letter);
+  if (flag == all_flags().end() || (flag->is_switch() && word.size() > 2)) {
+    throw UsageError(
+        fmt::format("unknown option {}; long options take two dashes (see ddprun --help)", word));
+  }
+  if (word.size() == 2) return {&*flag};
+  return {&*flag, word.substr(word[2] == '=' ? 3 : 2)};
+}
+
+// CLI11 knows neither abbreviations nor that options end at PROGRAM. This takes the options off
+// the front, and spells each as it does know them.
+std::vector<std::string> take_options(Words& words) {
+  std::vector<std::string> options;
+  const auto take = [&] {
+    std::string word = std::move(words.front());
+    words.pop_front();
+    return word;
+  };
+  while (!words.empty() && words.front().size() > 1 && words.front().starts_with('-')) {
+    const std::string word = take();
+    if (word == "--") break;
+    auto [flag, value] = read_spelling(word);
+    options.push_back(fmt::format("--{}", flag->name));
+    if (flag->is_switch() && value) throw UsageError(options.back() + " takes no value");
+    if (flag->is_switch()) continue;
+    if (!value && (words.empty() || words.front().starts_with("--"))) {
+      throw UsageError(fmt::format("{} needs a value: {}", options.back(), flag->value));
+    }
+    // The letter keeps CLI11 from reading an empty value, a dash or brackets as syntax.
+    options.back() += "=v" + (value ? *value : take());
+  }
+  return options;
+}
+
+void read_flags(std::vector<std::string> options, CommandLine& line) {
+  CLI::App app;
+  app.set_help_flag();
+  for (const Flag& flag : all_flags()) {
+    const std::string name = fmt::format("--{}", flag.name);
+    const auto record = [&line, &flag, name](const std::string& marked) {
+      line.settings[std::string(flag.name)] = {marked.substr(1), name};
+    };
+    CLI::Option* const option = flag.is_switch()
+                                    ? app.add_flag_callback(name, [record] { record("v1"); })
+                                    : app.add_option_function<std::string>(name, record);
+    option->take_last();
+  }
+  std::ranges::reverse(options);
+  try {
+    app.parse(options);
+  } catch (const CLI::ParseError& error) {
+    throw UsageError(error.what());
+  }
+}
+
+void read_variables(const ReadVariable& read_variable, CommandLine& line) {
+  const auto adopt = [&](const Flag& flag, const std::string& variable) {
+    const std::optional<std::string> value =
+        variable.empty() ? std::nullopt : read_variable(variable.c_str());
+    if (!value || value->empty() || line.settings.contains(flag.name)) return;
+    if (flag.is_switch() && !parse_number<int>(*value)) {
+      throw UsageError(fmt::format("{} must be 0 or 1, not '{}'", variable, *value));
+    }
+    line.settings[std::string(flag.name)] = {*value, variable};
+  };
+  for (const Flag& flag : all_flags()) adopt(flag, flag.variable());
+  adopt(find_flag("shutdown-timeout"), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
+}
+
+}  // namespace
+
+const Setting* CommandLine::find(std::string_view flag) const {
+  const auto setting = settings.find(flag);
+  return setting == settings.end() ? nullptr : &setting->second;
+}
+
+bool CommandLine::is_on(std::string_view flag) const {
+  const Setting* const setting = find(flag);
+  return setting != nullptr && parse_number<int>(setting->value) != 0;
+}
+
+CommandLine parse_command_line(std::vector<std::string> words, const ReadVariable& read_variable) {
+  Words rest(std::make_move_iterator(words.begin()), std::make_move_iterator(words.end()));
+  take_subcommand(rest);
+  CommandLine line;
+  read_flags(take_options(rest), line);
+  read_variables(read_variable, line);
+  // torchrun drops this one too.
+  if (rest.size() > 1 && rest[1] == "--") rest.erase(rest.begin() + 1);
+  line.program.assign(rest.begin(), rest.end());
+  return line;
+}
+
+}  // namespace ddprun

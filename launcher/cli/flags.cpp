@@ -1,0 +1,143 @@
+#include "launcher/cli/flags.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <numeric>
+#include <vector>
+
+#include <fmt/core.h>
+
+#include "launcher/cli/usage_error.hpp"
+#include "rendezvous/protocol/text.hpp"
+
+namespace ddprun {
+namespace {
+
+constexpr auto torchrun = Flag::Origin::torchrun;
+constexpr auto own = Flag::Origin::ddprun;
+
+constexpr std::string_view meeting = "Meeting";
+constexpr std::string_view program = "Program";
+constexpr std::string_view devices = "Devices";
+constexpr std::string_view failures = "Failures";
+constexpr std::string_view output = "Output";
+constexpr std::string_view no_effect = "No effect";
+
+constexpr auto flags = std::to_array<Flag>({
+    {common_group, "nnodes", "N", "number of nodes (1), or MIN:MAX with c10d", torchrun},
+    {common_group, "nproc-per-node", "N", "workers on this node (one per GPU), gpu, cpu or auto",
+     torchrun},
+    {common_group, "rdzv-endpoint", "HOST:PORT", "where the nodes meet (127.0.0.1:29500)",
+     torchrun},
+    {common_group, "node-rank", "N", "this node's place (chosen for it)", torchrun},
+    {common_group, "report", "FILE", "write the verdict as JSON"},
+    {common_group, "dry-run", "", "print the plan and its sources; start nothing"},
+    {common_group, "help-all", "", "describe every option"},
+
+    {meeting, "master-addr", "HOST", "the endpoint's host, unless --rdzv-endpoint is given",
+     torchrun},
+    {meeting, "master-port", "PORT", "the endpoint's port, and MASTER_PORT (29500)", torchrun},
+    {meeting, "rdzv-backend", "static|c10d", "c10d lets the kernel pick MASTER_PORT (static)",
+     torchrun},
+    {meeting, "rdzv-id", "ID", "the job's id, the same on every node (none)", torchrun},
+    {meeting, "rdzv-conf", "KEY=VALUE,...", "torchrun's timeouts, and is_host", torchrun},
+    {meeting, "standalone", "", "one node, a free port and a random job id", torchrun},
+    {meeting, "local-addr", "HOST", "the address at which peers reach this node", torchrun},
+    {meeting, "join-timeout", "SECONDS", "wait this long for missing nodes (600)"},
+    {meeting, "store", "agent|worker", "who hosts PyTorch's store (agent)"},
+
+    {program, "module", "", "run PROGRAM as with python -m", torchrun, 'm'},
+    {program, "no-python", "", "run PROGRAM itself, whatever its name", torchrun},
+    {program, "run-path", "", "run PROGRAM under Python, whatever its name", torchrun},
+    {program, "role", "NAME", "the workers' ROLE_NAME (default)", torchrun},
+    {program, "no-python-hook", "", "add nothing to Python workers"},
+
+    {devices, "device", "auto|cuda|cpu", "cuda insists on GPUs; cpu assigns none (auto)"},
+    {devices, "gpu-visibility", "all|own", "which GPUs each worker sees (all)"},
+    {devices, "virtual-local-rank", "", "LOCAL_RANK=0 and --gpu-visibility own", torchrun},
+
+    {failures, "node-timeout", "SECONDS", "silence after which a node is lost (120)"},
+    {failures, "shutdown-timeout", "SECONDS", "grace after a requested stop (30)", torchrun},
+    {failures, "teardown-timeout", "SECONDS", "grace after a failure (5)"},
+    {failures, "stall-warn", "SECONDS", "say so when some ranks outlast others by this (60)"},
+    {failures, "signals-to-handle", "SIGNALS", "signals that stop the job (TERM, INT, HUP, QUIT)",
+     torchrun},
+
+    {output, "label", "auto|always|never", "put the rank before each line (auto: on a terminal)"},
+    {output, "log-dir", "DIR", "where log and error files go", torchrun},
+    {output, "redirects", "STREAMS", "to files only: 1 stdout, 2 stderr, 3 both, or 0:1,1:3",
+     torchrun, 'r'},
+    {output, "tee", "STREAMS", "to files and the console, chosen likewise", torchrun, 't'},
+    {output, "local-ranks-filter", "RANKS", "show only these local ranks", torchrun},
+    {output, "duplicate-stdout-filters", "TEXTS", "copy teed lines with one of these to a file",
+     torchrun},
+    {output, "duplicate-stderr-filters", "TEXTS", "the same for stderr", torchrun},
+    {output, "stdin-rank", "RANK", "the rank that gets stdin (0), or none"},
+
+    {no_effect, "max-restarts", "N", "exported, but a failed job is not restarted", torchrun},
+    {no_effect, "monitor-interval", "SECONDS", "ddprun does not poll", torchrun},
+    {no_effect, "start-method", "spawn|fork|forkserver", "workers are always fresh processes",
+     torchrun},
+    {no_effect, "logs-specs", "default", "other values are Python plug-ins", torchrun},
+    {no_effect, "event-log-handler", "null", "other values are Python plug-ins", torchrun},
+
+    {"About", "help", "", "show the common options", own, 'h'},
+    {"About", "version", "", "show the version"},
+});
+
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t at = 0; at < to.size(); ++at) {
+      const std::size_t replaced = diagonal + (letter == to[at] ? 0 : 1);
+      diagonal = row[at + 1];
+      row[at + 1] = std::min({replaced, row[at] + 1, diagonal + 1});
+    }
+  }
+  return row.back();
+}
+
+std::string suggestion_for(const std::string& name) {
+  const auto distance = [&](const Flag& flag) { return edit_distance(name, flag.name); };
+  const Flag& nearest = *std::ranges::min_element(flags, {}, distance);
+  if (distance(nearest) > std::max<std::size_t>(2, name.size() / 3)) return "see ddprun --help";
+  return fmt::format("did you mean --{}?", nearest.name);
+}
+
+}  // namespace
+
+std::string Flag::variable() const {
+  if (origin != Origin::torchrun) return {};
+  std::string text = "PET_";
+  for (const char each : name) text += each == '-' ? '_' : static_cast<char>(std::toupper(each));
+  return text;
+}
+
+std::span<const Flag> all_flags() { return flags; }
+
+const Flag& find_flag(std::string_view spelling) {
+  std::string name(spelling);
+  std::ranges::replace(name, '_', '-');
+  std::vector<const Flag*> matches;
+  for (const Flag& flag : flags) {
+    if (flag.name == name) return flag;
+    if (!name.empty() && flag.name.starts_with(name)) matches.push_back(&flag);
+  }
+  // An abbreviation that works with torchrun keeps its meaning beside ddprun's own flags.
+  if (std::ranges::count(matches, torchrun, &Flag::origin) == 1) {
+    return **std::ranges::find(matches, torchrun, &Flag::origin);
+  }
+  if (matches.size() == 1) return *matches.front();
+  if (matches.empty())
+    throw UsageError(fmt::format("unknown option --{}; {}", spelling, suggestion_for(name)));
+
+  std::vector<std::string> names;
+  names.reserve(matches.size());
+  for (const Flag* flag : matches) names.push_back(fmt::format("--{}", flag->name));
+  throw UsageError(fmt::format("--{} is ambiguous; it could be {}", spelling, join(names, ", ")));
+}
+
+}  // namespace ddprun

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace ddprun {
+
+struct Flag {
+  enum class Origin { torchrun, ddprun };
+
+  std::string_view group;
+  std::string_view name;   // without the dashes
+  std::string_view value;  // its placeholder, or choices as in "a|b"; empty for a switch
+  std::string_view help;
+  Origin origin = Origin::ddprun;
+  char letter = '\0';
+
+  bool is_switch() const { return value.empty(); }
+
+  // The PET_ variable that replaces its default; empty for ddprun's own flags.
+  std::string variable() const;
+};
+
+inline constexpr std::string_view common_group = "Common";
+
+// The one list from which parsing, --help, the man page and shell completion are made.
+std::span<const Flag> all_flags();
+
+// Takes a name without dashes, with underscores for hyphens or cut to a unique beginning. Throws
+// UsageError, with a suggestion if one is near.
+const Flag& find_flag(std::string_view spelling);
+
+}  // namespace ddprun

@@ -1,0 +1,20 @@
+#include "launcher/plan/installation.hpp"
+
+#include <sys/auxv.h>
+
+#include <bit>
+
+namespace ddprun {
+
+Installation find_installation() {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  // Unlike argv[0], this is the path that the shell found on PATH.
+  const auto* const called_as = std::bit_cast<const char*>(getauxval(AT_EXECFN));
+  const fs::path prefix = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
+  return {
+      .libexec = prefix / "libexec" / "ddprun",
+      .called_from = fs::absolute(called_as == nullptr ? "." : called_as, ignored).parent_path()};
+}
+
+}  // namespace ddprun

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "agent/agent_config.hpp"
+#include "launcher/cli/command_line.hpp"
+
+namespace ddprun {
+
+// Fills in how many nodes meet, where, under which job id, and who hosts. Throws UsageError.
+void plan_meeting(const CommandLine& line, AgentConfig& config);
+
+}  // namespace ddprun

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "agent/agent_config.hpp"
+#include "launcher/cli/command_line.hpp"
+#include "launcher/plan/installation.hpp"
+
+namespace ddprun {
+
+// What to execute for PROGRAM, or why this node cannot. Throws UsageError.
+std::variant<Program, Cause> resolve_program(const CommandLine& line,
+                                             const Installation& installation,
+                                             const ReadVariable& read_variable,
+                                             const std::string& host);
+
+}  // namespace ddprun

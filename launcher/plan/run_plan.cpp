@@ -1,0 +1,171 @@
+#include "launcher/plan/run_plan.hpp"
+
+#include <sched.h>
+
+#include <fmt/core.h>
+
+#include "launcher/cli/flags.hpp"
+#include "launcher/cli/values.hpp"
+#include "launcher/plan/meeting.hpp"
+#include "launcher/plan/program.hpp"
+#include "launcher/report/report_file.hpp"
+#include "rendezvous/protocol/text.hpp"
+
+namespace ddprun {
+namespace {
+
+// The enumeration lists its values in the order of the flag's choices.
+template <class Choice>
+void choose(const CommandLine& line, std::string_view flag, Choice& choice) {
+  if (const Setting* const setting = line.find(flag)) {
+    choice = static_cast<Choice>(read_choice(*setting, find_flag(flag).value));
+  }
+}
+
+template <class Value, class Read>
+void read_into(const CommandLine& line, std::string_view flag, Value& value, Read read) {
+  if (const Setting* const setting = line.find(flag)) value = read(*setting);
+}
+
+int usable_cpus() {
+  cpu_set_t cpus;
+  return sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
+}
+
+void plan_workers(const CommandLine& line, AgentConfig& config) {
+  choose(line, "device", config.device);
+  choose(line, "gpu-visibility", config.gpu_visibility);
+  config.virtual_local_rank = line.is_on("virtual-local-rank");
+  if (config.virtual_local_rank) config.gpu_visibility = GpuVisibility::own;
+
+  const Setting* const count = line.find("nproc-per-node");
+  if (count == nullptr) return;
+  if (count->value == "gpu") {
+    if (config.device == DeviceChoice::cpu)
+      throw UsageError("--device cpu leaves no GPUs to count; give --nproc-per-node a number");
+    config.device = DeviceChoice::cuda;
+  } else if (count->value == "cpu") {
+    config.workers = usable_cpus();
+  } else if (count->value == "auto") {
+    config.workers_without_gpus = usable_cpus();
+  } else if (count->value == "xpu") {
+    throw UsageError("ddprun counts only NVIDIA GPUs; give --nproc-per-node the number of XPUs");
+  } else {
+    config.workers = parse_number<int>(trim(count->value));
+    if (config.workers < 1 || config.workers > protocol::max_workers_per_node) {
+      reject(*count, fmt::format("a number from 1 to {}, gpu, cpu or auto",
+                                 protocol::max_workers_per_node));
+    }
+  }
+}
+
+void plan_supervision(const CommandLine& line, AgentConfig& config) {
+  const auto seconds = [](const Setting& setting) { return read_seconds(setting, false); };
+  const auto grace = [](const Setting& setting) { return read_seconds(setting, true); };
+  read_into(line, "join-timeout", config.timeouts.join, seconds);
+  read_into(line, "node-timeout", config.timeouts.node, seconds);
+  read_into(line, "stall-warn", config.timeouts.stall_warn, seconds);
+  read_into(line, "shutdown-timeout", config.timeouts.shutdown, grace);
+  read_into(line, "teardown-timeout", config.timeouts.teardown, grace);
+  read_into(line, "signals-to-handle", config.stop_signals, read_signals);
+  read_into(line, "signals-to-handle", config.stop_signal_names, std::mem_fn(&Setting::value));
+  read_into(line, "max-restarts", config.max_restarts, [](const Setting& setting) {
+    return read_integer(setting, 0, std::numeric_limits<int>::max());
+  });
+  if (config.max_restarts > 0) {
+    config.notes.emplace_back(
+        "warning: this release does not restart a failed job, whatever --max-restarts says");
+  }
+  choose(line, "store", config.store);
+}
+
+OutputOptions plan_output(const CommandLine& line, const ReadVariable& read_variable) {
+  OutputOptions output;
+  choose(line, "label", output.label);
+  read_into(line, "log-dir", output.log_dir, std::mem_fn(&Setting::value));
+  read_into(line, "redirects", output.redirects, read_streams);
+  read_into(line, "tee", output.tee, read_streams);
+  read_into(line, "duplicate-stdout-filters", output.stdout_filters, read_texts);
+  read_into(line, "duplicate-stderr-filters", output.stderr_filters, read_texts);
+  std::vector<int> shown;
+  read_into(line, "local-ranks-filter", shown, read_integers);
+  if (!shown.empty()) output.shown_local_ranks.emplace(shown.begin(), shown.end());
+  read_into(line, "stdin-rank", output.stdin_rank, [](const Setting& setting) {
+    const std::optional<int> rank = parse_number<int>(setting.value);
+    if (rank < 0 && setting.value != "none") reject(setting, "a rank or none");
+    return rank;
+  });
+  const std::string label = read_variable("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE").value_or("");
+  if (!label.empty()) output.tee_label = label;
+  return output;
+}
+
+// These change nothing, but a wrong value or a plug-in should not pass in silence.
+void check_flags_without_effect(const CommandLine& line) {
+  if (const Setting* const interval = line.find("monitor-interval")) read_seconds(*interval, true);
+  if (const Setting* const method = line.find("start-method"))
+    read_choice(*method, find_flag("start-method").value);
+  for (const auto& [flag, instead] : {std::pair("logs-specs", "--log-dir, --redirects and --tee"),
+                                      std::pair("event-log-handler", "--report FILE")}) {
+    const Setting* const setting = line.find(flag);
+    if (setting != nullptr && setting->value != find_flag(flag).value) {
+      throw UsageError(fmt::format("{} {} is a Python plug-in, which ddprun cannot load; use {}",
+                                   setting->source, setting->value, instead));
+    }
+  }
+}
+
+void plan_program(const CommandLine& line, const Installation& installation,
+                  const ReadVariable& read_variable, AgentConfig& config) {
+  auto resolved = resolve_program(line, installation, read_variable, config.host);
+  if (auto* const program = std::get_if<Program>(&resolved)) {
+    config.program = std::move(*program);
+  } else {
+    config.fault = std::get<Cause>(resolved);
+  }
+  read_into(line, "role", config.role, [](const Setting& setting) {
+    constexpr std::size_t longest_role = 256;
+    if (setting.value != printable(setting.value, longest_role))
+      reject(setting, "a short, printable name");
+    return setting.value;
+  });
+
+  if (line.is_on("no-python-hook")) return;
+  const std::filesystem::path hook = installation.libexec / "python";
+  std::error_code ignored;
+  if (std::filesystem::exists(hook / "sitecustomize.py", ignored) &&
+      !contains(hook.native(), ":")) {
+    config.python_hook_directory = hook;
+  } else {
+    config.notes.push_back(
+        fmt::format("warning: the Python hook in {} is missing or cannot go on PYTHONPATH; "
+                    "verdicts will go by stderr",
+                    hook.native()));
+  }
+}
+
+}  // namespace
+
+RunPlan plan_run(const CommandLine& line, const Installation& installation,
+                 const ReadVariable& read_variable) {
+  RunPlan plan{.torch_error_file = read_variable("TORCHELASTIC_ERROR_FILE").value_or("")};
+  AgentConfig& config = plan.agent;
+  config.host = net::host_name();
+  plan_meeting(line, config);
+  plan_workers(line, config);
+  plan_supervision(line, config);
+  config.output = plan_output(line, read_variable);
+  check_flags_without_effect(line);
+  plan_program(line, installation, read_variable, config);
+
+  if (const Setting* const report = line.find("report")) {
+    plan.report_file = report->value;
+    // Better said now than after a week of training.
+    if (const std::string problem = why_unwritable(plan.report_file); !problem.empty()) {
+      throw UsageError(fmt::format("--report cannot write '{}': {}", plan.report_file, problem));
+    }
+  }
+  return plan;
+}
+
+}  // namespace ddprun

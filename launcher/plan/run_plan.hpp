@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+#include "agent/agent_config.hpp"
+#include "launcher/cli/command_line.hpp"
+#include "launcher/plan/installation.hpp"
+
+namespace ddprun {
+
+struct RunPlan {
+  AgentConfig agent;
+  std::string report_file;
+  std::string torch_error_file;  // ddprun's own TORCHELASTIC_ERROR_FILE
+};
+
+// Checks every setting and resolves the program. Throws UsageError.
+RunPlan plan_run(const CommandLine& line, const Installation& installation,
+                 const ReadVariable& read_variable);
+
+}  // namespace ddprun

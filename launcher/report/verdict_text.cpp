@@ -1,0 +1,39 @@
+#include "launcher/report/verdict_text.hpp"
+
+#include <fmt/core.h>
+
+#include "rendezvous/protocol/text.hpp"
+#include "rendezvous/verdict/causes.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+std::string first_line(const Verdict& verdict) {
+  std::string_view outcome = verdict.succeeded() ? "succeeded" : "failed";
+  if (verdict.stopped()) outcome = "stopped";
+  if (verdict.nodes == 0) return fmt::format("ddprun: job {} before it started\n", outcome);
+  return fmt::format("ddprun: job {} after {} ({}, {})\n", outcome, duration_text(verdict.elapsed),
+                     counted(verdict.nodes, "node"), counted(verdict.ranks, "rank"));
+}
+
+}  // namespace
+
+std::string verdict_text(const Verdict& verdict) {
+  std::string text = first_line(verdict);
+  std::string_view title = "root cause";
+  for (Cause cause : verdict.causes) {
+    make_printable(cause);
+    text += fmt::format("ddprun: {}: {}\n", title, cause.headline);
+    for (const std::string& line : cause.evidence) text += fmt::format("    {}\n", line);
+    if (!cause.advice.empty()) text += fmt::format("ddprun: advice: {}\n", cause.advice);
+    title = "also";
+  }
+  if (!verdict.consequences.empty()) {
+    text += fmt::format("ddprun: as a result: {}\n",
+                        printable(verdict.consequences, 2 * max_line_bytes));
+  }
+  return text;
+}
+
+}  // namespace ddprun
