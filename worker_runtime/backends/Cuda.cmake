@@ -1,0 +1,40 @@
+set(left_out "the NCCL back end of `train`")
+if(NOT DDPRUN_CUDA)
+  ddprun_leave_out("${left_out}" "DDPRUN_CUDA is off")
+  return()
+endif()
+
+find_package(CUDAToolkit 11.8 QUIET)
+if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE OR NOT TARGET CUDA::cublas)
+  ddprun_leave_out("${left_out}" "no CUDA toolkit with cuBLAS was found (put nvcc on PATH)")
+  return()
+endif()
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
+find_library(NCCL_LIBRARY nccl HINTS "${CUDAToolkit_LIBRARY_DIR}" ENV NCCL_HOME PATH_SUFFIXES lib)
+if(NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
+  ddprun_leave_out("${left_out}" "NCCL was not found (set NCCL_HOME)")
+  return()
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
+endif()
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  # "native" needs a GPU at build time. Newer GPUs compile the last one's PTX when they load it.
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+endif()
+enable_language(CUDA)
+
+# CMake 3.25 cannot ask nvcc for C++20, so the kernels are a C++17 target that includes only the
+# two plain headers beside them.
+add_library(ddprun_cuda_launches STATIC kernels/cuda_launches.cu)
+set_target_properties(ddprun_cuda_launches PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY None)
+if(DDPRUN_WERROR)
+  target_compile_options(ddprun_cuda_launches PRIVATE --Werror all-warnings)
+endif()
+
+ddprun_add_backend(cuda backends/cuda_backend.cpp collectives/nccl_communicator.cpp
+                   kernels/cuda_device.cpp kernels/cuda_kernels.cpp)
+set_target_properties(ddprun_backend_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
+target_include_directories(ddprun_backend_cuda SYSTEM PRIVATE "${NCCL_INCLUDE_DIR}")
+target_link_libraries(ddprun_backend_cuda PRIVATE ddprun_cuda_launches CUDA::cudart CUDA::cublas "${NCCL_LIBRARY}")

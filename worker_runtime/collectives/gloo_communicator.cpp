@@ -1,0 +1,154 @@
+#include "worker_runtime/collectives/gloo_communicator.hpp"
+
+#include <netdb.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+
+#include <fmt/core.h>
+#include <gloo/allreduce.h>
+#include <gloo/barrier.h>
+#include <gloo/broadcast.h>
+#include <gloo/rendezvous/context.h>
+#include <gloo/transport/tcp/device.h>
+
+#include "rendezvous/protocol/text.hpp"
+#include "rendezvous/protocol/unique_fd.hpp"
+#include "worker_runtime/context/error.hpp"
+
+namespace ddprun::runtime {
+namespace {
+
+// Gloo's keys end in the number of the rank that sets them.
+class BootstrapStore : public gloo::rendezvous::Store {
+ public:
+  explicit BootstrapStore(Bootstrap& bootstrap) : bootstrap_(bootstrap) {}
+
+  void set(const std::string& key, const std::vector<char>& data) override {
+    bootstrap_.post("gloo/" + key, {data.begin(), data.end()});
+  }
+
+  std::vector<char> get(const std::string& key) override {
+    const auto owner = parse_number<int>(key.substr(key.find_last_not_of("0123456789") + 1));
+    if (!owner)
+      throw Error(fmt::format("this version of Gloo asks for '{}', which names no rank", key));
+    const std::string value = bootstrap_.fetch(*owner, "gloo/" + key);
+    return {value.begin(), value.end()};
+  }
+
+  // get() waits.
+  using Store::wait;
+  void wait(const std::vector<std::string>& /*keys*/) override {}
+
+ private:
+  Bootstrap& bootstrap_;
+};
+
+// Host names often lead to 127.0.1.1 or nowhere. The route to the master is known to work.
+gloo::transport::tcp::attr choose_address(const std::string& master) {
+  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
+  addrinfo* found = nullptr;
+  if (const int status = getaddrinfo(master.c_str(), "9", &hints, &found); status != 0) {
+    throw Error(fmt::format("cannot resolve MASTER_ADDR {}: {}", master, gai_strerror(status)));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  gloo::transport::tcp::attr choice;
+  choice.ai_family = found->ai_family;
+  const std::string interfaces = environment_variable("GLOO_SOCKET_IFNAME").value_or("");
+  choice.iface = interfaces.substr(0, interfaces.find(','));
+  if (!choice.iface.empty()) return choice;
+
+  // Connecting a datagram socket picks a route and sends nothing.
+  const UniqueFd probe(socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  sockaddr_storage storage{};
+  auto* const own = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t length = sizeof(storage);
+  std::array<char, NI_MAXHOST> text{};
+  if (connect(probe.get(), found->ai_addr, found->ai_addrlen) != 0 ||
+      getsockname(probe.get(), own, &length) != 0 ||
+      getnameinfo(own, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
+    throw Error(fmt::format("no route to MASTER_ADDR {}: {}", master, error_text(errno)));
+  }
+  choice.hostname = text.data();
+  return choice;
+}
+
+void add_floats(void* sums, const void* left, const void* right, std::size_t count) {
+  for (std::size_t at = 0; at < count; ++at) {
+    static_cast<float*>(sums)[at] =
+        static_cast<const float*>(left)[at] + static_cast<const float*>(right)[at];
+  }
+}
+
+template <class Operation>
+void attribute_errors(std::string_view name, Operation operation) {
+  try {
+    operation();
+  } catch (const gloo::IoException& error) {
+    const bool timed_out =
+        contains(lowercase(error.what()), "timed out") || contains(error.what(), "timeout");
+    throw Error(fmt::format("{} failed: {}", name, error.what()),
+                timed_out ? Blame::timed_out : Blame::lost_peer);
+  }
+}
+
+// Later versions of Gloo share the store instead of borrowing it.
+template <class Context, class Store>
+void connect_mesh(Context& context, const std::shared_ptr<Store>& store,
+                  std::shared_ptr<gloo::transport::Device>& device) {
+  if constexpr (requires { context.connectFullMesh(*store, device); }) {
+    context.connectFullMesh(*store, device);
+  } else {
+    context.connectFullMesh(store, device);
+  }
+}
+
+class GlooCommunicator : public Communicator {
+ public:
+  explicit GlooCommunicator(const BackendRequest& request) {
+    const Placement& placement = *request.placement;
+    if (placement.world_size == 1) return;
+    auto device = gloo::transport::tcp::CreateDevice(choose_address(placement.master_address));
+    const auto context =
+        std::make_shared<gloo::rendezvous::Context>(placement.rank, placement.world_size);
+    context->setTimeout(std::chrono::duration_cast<std::chrono::milliseconds>(request.timeout));
+    attribute_errors("connecting to the other ranks", [&] {
+      connect_mesh(*context, std::make_shared<BootstrapStore>(*request.bootstrap), device);
+    });
+    context_ = context;
+  }
+
+  void all_reduce_sum(float* values, std::size_t count) override {
+    if (!context_) return;
+    gloo::AllreduceOptions options(context_);
+    options.setOutput(values, count);
+    options.setReduceFunction(add_floats);
+    attribute_errors("all-reduce", [&] { gloo::allreduce(options); });
+  }
+
+  void broadcast(float* values, std::size_t count, int root) override {
+    if (!context_) return;
+    gloo::BroadcastOptions options(context_);
+    options.setOutput(values, count);
+    options.setRoot(root);
+    attribute_errors("broadcast", [&] { gloo::broadcast(options); });
+  }
+
+  void barrier() override {
+    if (!context_) return;
+    gloo::BarrierOptions options(context_);
+    attribute_errors("barrier", [&] { gloo::barrier(options); });
+  }
+
+ private:
+  std::shared_ptr<gloo::Context> context_;  // null for a lone rank
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> connect_gloo(const BackendRequest& request) {
+  return std::make_unique<GlooCommunicator>(request);
+}
+
+}  // namespace ddprun::runtime

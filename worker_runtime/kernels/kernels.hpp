@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "worker_runtime/kernels/elements.hpp"
+
+namespace ddprun::runtime {
+
+// Row-major. `rows` and `columns` are those of the operand as it is used, after any transposition.
+struct Operand {
+  const float* values = nullptr;
+  int rows = 0;
+  int columns = 0;
+  bool transposed = false;
+
+  int stride() const { return transposed ? rows : columns; }
+};
+
+// The steps of training, on the device's memory and in the order of the calls. No size is zero.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  virtual void clear(float* values, std::size_t count) = 0;
+
+  // Copies the chosen examples into a batch, with pixels scaled to [0, 1].
+  virtual void gather(const Examples& examples, const std::int32_t* chosen, int rows, float* inputs,
+                      std::uint8_t* labels) = 0;
+
+  virtual void multiply(const Operand& left, const Operand& right, float* product) = 0;
+  virtual void add_bias(float* values, const float* bias, int rows, int columns, bool relu) = 0;
+
+  // Turns logits into their gradient, and adds the rows' losses to totals[0] and the number of
+  // right answers to totals[1].
+  virtual void softmax_cross_entropy(float* logits, const std::uint8_t* labels, int rows,
+                                     int classes, float scale, float* totals) = 0;
+
+  virtual void relu_backward(float* gradients, const float* activations, std::size_t count) = 0;
+  virtual void sum_rows(const float* values, int rows, int columns, float* sums) = 0;
+  virtual void adamw(const AdamWState& state, std::size_t count, const AdamWStep& step) = 0;
+};
+
+}  // namespace ddprun::runtime
