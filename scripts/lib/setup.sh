@@ -1,0 +1,101 @@
+# shellcheck shell=bash
+# What the scripts share: finding the source tree, and installing what is missing.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+
+say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+
+die() {
+  say "$@"
+  exit 1
+}
+
+is_installed() { [ "$(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null)" = installed ]; }
+
+as_root() {
+  if [ "$(id -u)" = 0 ]; then
+    "$@"
+  elif command -v sudo >/dev/null; then
+    sudo "$@"
+  else
+    die "that needs root, and there is no sudo; ask an administrator, or see 'Without root' in the README"
+  fi
+}
+
+refresh_package_lists() {
+  [ -z "${lists_are_fresh:-}" ] || return 0
+  command -v apt-get >/dev/null ||
+    die "this is not Debian or Ubuntu; install what docs/building.md lists, then run scripts/build"
+  say "refreshing the package lists with apt-get update"
+  as_root apt-get update -qq
+  lists_are_fresh=1
+}
+
+# Recommended packages are left out because some of them are services.
+install_packages() {
+  local missing=() package
+  for package in "$@"; do is_installed "$package" || missing+=("$package"); done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  say "installing with apt-get: ${missing[*]}"
+  refresh_package_lists
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}"
+}
+
+# Debian 12's default Boost is too old, and its 1.81 is gone from later releases.
+boost_package() {
+  local version
+  version=$(awk '$2 == "BOOST_VERSION" { print $3 }' /usr/include/boost/version.hpp 2>/dev/null || true)
+  [ "${version:-0}" -lt 108100 ] || return 0
+  refresh_package_lists >&2
+  version=$(LC_ALL=C apt-cache policy libboost-dev | awk '$1 == "Candidate:" { print $2 }')
+  if dpkg --compare-versions "${version:-0}" ge 1.81; then
+    echo libboost-dev
+  elif apt-cache show libboost1.81-dev >/dev/null 2>&1; then
+    echo libboost1.81-dev
+  else
+    die "this release has no Boost 1.81; use Debian 12, Ubuntu 24.04 or later, or see 'Without root' in the README"
+  fi
+}
+
+# Installs the build's packages and any others that are named.
+install_build_packages() {
+  local boost
+  boost=$(boost_package)
+  install_packages g++ cmake ninja-build ccache ${boost:+"$boost"} libcli11-dev libfmt-dev \
+    nlohmann-json3-dev zlib1g-dev libgloo-dev libopenblas-dev dataset-fashion-mnist "$@"
+}
+
+# Unpacks a package into build/tools instead of installing it, for one that would bring a service.
+unpack_package() {
+  local tools=$root/build/tools
+  [ ! -e "$tools/.has-$1" ] || return 0
+  say "unpacking $1 into $tools"
+  mkdir -p "$tools"
+  (cd "$tools" && { apt-get download -qq "$1" 2>/dev/null || { refresh_package_lists && apt-get download -qq "$1"; }; })
+  dpkg-deb --extract "$tools/$1"_*.deb "$tools"
+  rm "$tools/$1"_*.deb
+  touch "$tools/.has-$1"
+}
+
+conda_program() { command -v micromamba || command -v mamba || command -v conda; }
+
+# usage: python_environment NAME PYTHON_VERSION PACKAGE...
+# Makes build/python/NAME from conda-forge where that is at hand, and otherwise with venv and pip.
+python_environment() {
+  local prefix=$root/build/python/$1 version=$2 conda
+  shift 2
+  [ "$(cat "$prefix/.packages" 2>/dev/null)" != "$version $*" ] || return 0
+  rm -rf "$prefix"
+  if conda=$(conda_program); then
+    say "installing from conda-forge into $prefix: python=$version $*"
+    "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
+      "python=$version" "$@" >/dev/null
+  else
+    install_packages python3-venv
+    say "installing with pip into $prefix: ${*/pytorch-cpu/torch}"
+    [[ " $* " != *" pytorch-cpu "* ]] || say "(PyPI's torch takes several GB; with micromamba on PATH, a small CPU build is used)"
+    /usr/bin/python3 -m venv "$prefix"
+    "$prefix/bin/python" -m pip install --quiet "${@/pytorch-cpu/torch}"
+  fi
+  echo "$version $*" >"$prefix/.packages"
+}
