@@ -86,8 +86,8 @@ WorkerFacts Worker::collect_facts() const {
   for (const auto& channel : channels) {
     channel->catch_up();
     // A shared channel counts as stderr, which is where errors are looked for.
-    (channel == channels.back() ? current.err : current.out) = {channel->tail().lines(),
-                                                                channel->tail().last_written()};
+    StreamTail& tail = channel == channels.back() ? current.err : current.out;
+    tail = {channel->tail().lines(), channel->tail().last_written()};
   }
   return current;
 }
