@@ -8,12 +8,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <csignal>
+#include <cstring>
 #include <filesystem>
 #include <map>
 #include <tuple>
 
 #include "agent/process/keeper_channel.hpp"
+#include "agent/process/proc_fs.hpp"
 #include "agent/process/process_handle.hpp"
 #include "agent/process/spawn.hpp"
 #include "agent/process/sweep.hpp"
@@ -39,11 +42,18 @@ void keep_only(int given_channel) {
   for (int fd = channel + 1; fd < most_inherited; ++fd) close(fd);
 }
 
+// `pkill -f` goes by the command line, which is in our memory and begins with this name.
+void rename_self(const char* name) {
+  prctl(PR_SET_NAME, name);
+  const std::size_t room = proc::read_file("/proc/self/cmdline").size();
+  if (room > 0) std::strncpy(program_invocation_name, name, room - 1);
+}
+
 // The keeper takes no signal but SIGKILL. It has a session and a name of its own, so that killing
 // ddprun's process group, or everything called ddprun, leaves it to clean up.
 UniqueFd detach() {
   setsid();
-  prctl(PR_SET_NAME, "ddp-keeper");
+  rename_self("ddp-keeper");
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   sigset_t signals;
   sigfillset(&signals);
