@@ -1,10 +1,12 @@
 #include "worker_runtime/collectives/gloo_communicator.hpp"
 
 #include <netdb.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include <array>
 #include <cerrno>
+#include <future>
 
 #include <fmt/core.h>
 #include <gloo/allreduce.h>
@@ -74,6 +76,18 @@ gloo::transport::tcp::attr choose_address(const std::string& master) {
   return choice;
 }
 
+// Gloo's I/O thread spins on a lock that the caller holds. Were it to preempt the caller on waking,
+// it would spin for its whole time slice whenever cores are short; a batch thread never preempts.
+std::shared_ptr<gloo::transport::Device> start_io_thread(
+    const gloo::transport::tcp::attr& address) {
+  const auto inherit_batch_policy = [&] {
+    const sched_param unused{};
+    sched_setscheduler(0, SCHED_BATCH, &unused);
+    return gloo::transport::tcp::CreateDevice(address);
+  };
+  return std::async(std::launch::async, inherit_batch_policy).get();
+}
+
 void add_floats(void* sums, const void* left, const void* right, std::size_t count) {
   for (std::size_t at = 0; at < count; ++at) {
     static_cast<float*>(sums)[at] =
@@ -109,7 +123,7 @@ class GlooCommunicator : public Communicator {
   explicit GlooCommunicator(const BackendRequest& request) {
     const Placement& placement = *request.placement;
     if (placement.world_size == 1) return;
-    auto device = gloo::transport::tcp::CreateDevice(choose_address(placement.master_address));
+    auto device = start_io_thread(choose_address(placement.master_address));
     const auto context =
         std::make_shared<gloo::rendezvous::Context>(placement.rank, placement.world_size);
     context->setTimeout(std::chrono::duration_cast<std::chrono::milliseconds>(request.timeout));
