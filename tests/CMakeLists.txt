@@ -1,0 +1,50 @@
+find_package(Catch2 CONFIG REQUIRED)
+
+# Debian has Catch2 v2 and conda-forge has v3.
+if(Catch2_VERSION VERSION_GREATER_EQUAL 3)
+  add_library(ddprun_catch INTERFACE)
+  target_link_libraries(ddprun_catch INTERFACE Catch2::Catch2WithMain)
+else()
+  file(CONFIGURE OUTPUT catch_main.cc CONTENT "#define CATCH_CONFIG_MAIN\n#include <catch2/catch.hpp>\n")
+  add_library(ddprun_catch STATIC "${CMAKE_CURRENT_BINARY_DIR}/catch_main.cc")
+  target_compile_options(ddprun_catch PRIVATE -O0)
+  target_link_libraries(ddprun_catch PUBLIC Catch2::Catch2 ddprun_settings)
+endif()
+
+function(ddprun_add_test name)
+  add_executable(${name} ${ARGN})
+  target_include_directories(${name} PRIVATE .)
+  target_link_libraries(${name} PRIVATE ddprun_launcher ddprun_catch nlohmann_json::nlohmann_json)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+ddprun_add_test(unit_tests
+  unit/cli_test.cpp
+  unit/coordinator_test.cpp
+  unit/devices_test.cpp
+  unit/evidence_test.cpp
+  unit/output_test.cpp
+  unit/protocol_test.cpp
+  unit/store_test.cpp
+  unit/verdict_test.cpp)
+# These spend their time in the compiler, not in the run.
+target_compile_options(unit_tests PRIVATE -O0)
+
+ddprun_add_test(simulation
+  simulation/cluster.cpp
+  simulation/fake_workers.cpp
+  simulation/scenario.cpp
+  simulation/simulation_test.cpp)
+
+# The stand-ins have NVIDIA's names, in a folder that only tests put on the library path.
+add_library(nvml_stand_in SHARED stand_ins/nvml.cpp)
+target_compile_features(nvml_stand_in PRIVATE cxx_std_20)
+set_target_properties(nvml_stand_in PROPERTIES
+  OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/stand_ins")
+
+if(TARGET ddprun_training)
+  foreach(worker dump_gradients runtime_faults)
+    add_executable(${worker} workers/${worker}.cpp)
+    target_link_libraries(${worker} PRIVATE ddprun_training)
+  endforeach()
+endif()

@@ -1,0 +1,14 @@
+import os
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("DDPRUN_BUILD", ROOT / "build"))
+DDPRUN = BUILD / "bin" / "ddprun"
+TRAIN = BUILD / "libexec" / "ddprun" / "train"
+WORKERS = ROOT / "tests" / "workers"
+BUILT_WORKERS = BUILD / "tests"
+STAND_INS = BUILD / "tests" / "stand_ins"
+NFT = ROOT / "build" / "tools" / "usr" / "sbin" / "nft"
+OLDEST_PYTHON = ROOT / "build" / "python" / "oldest" / "bin" / "python"
+PYTHON = Path(sys.executable)

@@ -1,0 +1,45 @@
+import os
+import shutil
+import signal
+
+import pytest
+
+from harness import hosts
+from harness.processes import Launcher
+
+
+def pytest_configure():
+    # ddprun leaves ignored signals ignored, and a shell's background job starts with these so.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
+@pytest.fixture
+def ddprun(tmp_path):
+    """Every test that starts ddprun also asserts that no process or scratch file outlives it."""
+    launcher = Launcher(tmp_path)
+    yield launcher
+    survivors = launcher.kill_survivors()
+    leftovers = list(launcher.scratch.glob("ddprun-??????"))
+    shutil.rmtree(launcher.scratch)
+    assert (survivors, leftovers) == ({}, [])
+
+
+@pytest.fixture
+def network(tmp_path):
+    if problem := hosts.why_unavailable():
+        skip_unless_ci(f"user namespaces are not allowed here: {problem}")
+    bridge = hosts.Network(tmp_path)
+    yield bridge
+    bridge.close()
+
+
+@pytest.fixture
+def need():
+    """Skips with the reason when something is missing, except in CI, which must have it all."""
+    return lambda present, reason: present or skip_unless_ci(reason)
+
+
+def skip_unless_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

@@ -1,0 +1,120 @@
+"""Usage errors, and how PROGRAM is found."""
+
+import os
+import subprocess
+
+import pytest
+
+from harness.paths import DDPRUN, PYTHON, WORKERS
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            "--nprocs-per-node 2 true",
+            "unknown option --nprocs-per-node; did you mean --nproc-per-node?",
+        ),
+        (
+            "--nnodes two true",
+            "--nnodes must be a number of nodes from 1 to 1000000, or MIN:MAX, not 'two'",
+        ),
+        ("--nproc-per-node 0 true", "--nproc-per-node must be a number from 1 to 1024"),
+        (
+            "--nnodes 2 --rdzv-endpoint gpu01:99999 true",
+            "--rdzv-endpoint must be HOST, HOST:PORT or",
+        ),
+        ("--nnodes 2 --node-rank 2 true", "node ranks go from 0 to 1"),
+        ("--report /no/such/folder/r.json true", "--report cannot write"),
+        ("--rdzv-backend etcd true", "use --rdzv-backend c10d"),
+        ("--logs-specs custom true", "is a Python plug-in"),
+        ("--nnodes", "--nnodes needs a value"),
+        ("", "no program was given"),
+    ],
+)
+def test_bad_usage_is_one_line_and_exit_code_2(ddprun, arguments, message):
+    node = ddprun.run(*arguments.split(), exit_code=2)
+    (line,) = node.stderr.splitlines()
+    assert line.startswith("ddprun: ")
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "exit_code", "message"),
+    [
+        ("absent", 127, "'absent' was not found"),
+        ("absent.py", 127, "'absent.py' was not found"),
+        ("./train", 127, "'./train' was not found"),
+        ("./folder", 126, "it is not a regular file"),
+        ("--no-python ./plain", 126, "it is not executable"),
+        ("./no-shebang", 126, "a script needs a #! line"),
+        ("./crlf", 126, "the line ends in CRLF"),
+    ],
+)
+def test_a_program_that_cannot_run(ddprun, tmp_path, arguments, exit_code, message):
+    (tmp_path / "folder").mkdir()
+    ddprun.script("plain", "echo hello\n")
+    ddprun.script("no-shebang", "echo hello\n").chmod(0o755)
+    ddprun.script("crlf", "#!/bin/sh\r\necho hello\r\n")
+    node = ddprun.run("--nproc-per-node", 3, *arguments.split(), exit_code=exit_code)
+    assert node.stderr.count(message) == 1, node
+    assert node.report["cause"]["kind"] == "spawn"
+
+
+def test_a_file_by_that_path_beats_path_which_beats_the_bundled_program(ddprun, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "train").mkdir()
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    assert "multi-layer perceptron" in ddprun.run("train", "--help", env=env).stdout
+    ddprun.script("bin/train", "#!/bin/sh\necho from PATH\n")
+    assert ddprun.run("train", env=env).stdout == "from PATH\n"
+    (tmp_path / "train").rmdir()
+    ddprun.script("train", "print('a file without the run bit')\n")
+    assert ddprun.run("train", env=env).stdout == "a file without the run bit\n"
+
+
+def test_the_python_of_the_environment_that_ddprun_was_called_from(ddprun, tmp_path):
+    subprocess.run([PYTHON, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    (tmp_path / "env/bin/ddprun").symlink_to(DDPRUN)
+    node = ddprun.spawn(
+        ["env/bin/ddprun", WORKERS / "show_environment.py"], env={"PYTHON_EXEC": None}
+    )
+    assert node.wait() == 0, node
+    assert node.json_lines()[0]["python"] == str(tmp_path / "env/bin/python")
+
+
+def test_options_end_at_the_program_and_arguments_stay_text(ddprun):
+    arguments = ["--nnodes", "9", "", "a b", "$(touch x)", "--", "-m", "[1,2]"]
+    node = ddprun.run(WORKERS / "show_environment.py", *arguments)
+    assert node.json_lines()[0]["argv"][1:] == arguments
+
+
+def test_a_healthy_run_adds_two_lines_and_reports_success(ddprun):
+    node = ddprun.run("--rdzv-id", 'a "job"', "--nproc-per-node", 2, "true")
+    assert [line.split()[1] for line in node.stderr.splitlines()] == ["node", "job"]
+    expected = {
+        "version": 1,
+        "job_id": 'a "job"',
+        "outcome": "succeeded",
+        "exit_code": 0,
+        "attempts": 1,
+        "cause": None,
+    }
+    assert {key: node.report[key] for key in expected} == expected
+
+
+def test_a_report_goes_through_a_link_and_does_not_replace_a_device(ddprun, tmp_path):
+    (tmp_path / "target.json").touch()
+    (tmp_path / "link.json").symlink_to("target.json")
+    ddprun.run("--report", "link.json", "true")
+    assert (tmp_path / "link.json").is_symlink()
+    assert '"succeeded"' in (tmp_path / "target.json").read_text()
+    assert '"succeeded"' in ddprun.run("--report", "/dev/stdout", "true").stdout
+
+
+def test_help_fits_a_screen(ddprun):
+    lines = ddprun.run("--help").stdout.splitlines()
+    assert len(lines) <= 36
+    assert max(map(len, lines)) <= 80
+    assert "Examples:" in lines
+    assert "--teardown-timeout SECONDS" in ddprun.run("--help-all").stdout

@@ -1,0 +1,162 @@
+#include <csignal>
+
+#include "catch.hpp"
+#include "launcher/report/verdict_text.hpp"
+#include "rendezvous/protocol/text.hpp"
+#include "rendezvous/verdict/error_texts.hpp"
+#include "rendezvous/verdict/judge.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun::test {
+namespace {
+
+using enum Finding;
+
+const TimePoint now(1h);
+
+WorkerReport seen(Finding finding, Duration age = 0s, std::string summary = "an error") {
+  const bool has_failed = finding >= not_started && finding != unwinding && finding != handling;
+  return {.finding = finding,
+          .alive = !has_failed && finding != finished,
+          .age = age,
+          .exit_code = has_failed ? 1 : 0,
+          .predicate = "raised an exception",
+          .summary = std::move(summary)};
+}
+
+// One node for each report.
+CaseFile file_of(std::vector<WorkerReport> reports) {
+  CaseFile file;
+  for (int rank = 0; rank < std::ssize(reports); ++rank) {
+    reports[rank].rank = rank;
+    file.nodes.push_back({.node_rank = rank,
+                          .host = "gpu0" + std::to_string(rank + 1),
+                          .first_rank = rank,
+                          .worker_count = 1,
+                          .status = NodeFile::Status::answered,
+                          .as_of = now,
+                          .workers = {reports[rank]}});
+  }
+  return file;
+}
+
+Cause cause_of(const CaseFile& file) { return judge(file).verdict.causes.at(0); }
+
+}  // namespace
+
+TEST_CASE("stronger evidence wins, even when the weaker came first") {
+  const std::vector strongest_first{crashed,  exited,    unwinding, finished,
+                                    handling, ambiguous, lost_peer};
+  for (auto strong = strongest_first.begin(); strong != strongest_first.end(); ++strong) {
+    for (auto weak = strong + 1; weak != strongest_first.end(); ++weak) {
+      CAPTURE(static_cast<int>(*strong), static_cast<int>(*weak));
+      const Duration weak_age = *strong == ambiguous ? 0s : 1s;
+      const CaseFile file =
+          file_of({seen(*weak, weak_age, "weak"), seen(*strong, 1ms), seen(lost_peer)});
+      CHECK(cause_of(file).rank == 1);
+    }
+  }
+}
+
+TEST_CASE("among equals the oldest comes first, by age and not by arrival") {
+  CaseFile file = file_of({seen(raised, 10ms, "A"), seen(raised, 500ms, "B")});
+  file.nodes[1].as_of += 100ms;
+  const Verdict verdict = judge(file).verdict;
+  REQUIRE(verdict.causes.size() == 2);
+  CHECK(verdict.causes[0].summary == "B");
+  CHECK(verdict.causes[1].summary == "A");
+}
+
+TEST_CASE("errors that differ only in their own rank are one error") {
+  const auto causes = [](const std::string& first, const std::string& second) {
+    return judge(file_of({seen(raised, 0s, first), seen(raised, 0s, second)})).verdict.causes;
+  };
+  CHECK(causes("no shard 0", "no shard 1").at(0).ranks == "0-1");
+  CHECK(causes("no shard 0", "no shard 7").size() == 2);
+}
+
+TEST_CASE("lost peers alone blame nobody, and wait for better evidence") {
+  const Judgement judgement = judge(file_of({seen(lost_peer), seen(running)}));
+  CHECK(judgement.verdict.causes.at(0).kind == CauseKind::undetermined);
+  CHECK(!judgement.verdict.causes.at(0).rank);
+  CHECK(judgement.certainty == Certainty::open);
+}
+
+TEST_CASE("an exit that is under way is waited for, unless the cause is certain") {
+  CHECK(judge(file_of({seen(exited), seen(dying)})).certainty == Certainty::open);
+  CHECK(judge(file_of({seen(crashed), seen(dying)})).certainty == Certainty::certain);
+}
+
+TEST_CASE("a timeout blames who was absent, and a paused rank above all") {
+  CHECK(cause_of(file_of({seen(timed_out), seen(running), seen(running)})).ranks == "1-2");
+  const Cause cause = cause_of(file_of({seen(timed_out), seen(running), seen(paused)}));
+  CHECK(cause.ranks == "2");
+  CHECK(cause.exit_code == 124);
+}
+
+TEST_CASE("a silent node is the cause only when no worker has a fault of its own") {
+  for (const Finding finding : {raised, lost_peer}) {
+    CaseFile file = file_of({seen(finding), seen(running)});
+    file.nodes[1].status = NodeFile::Status::silent;
+    file.nodes[1].workers.clear();
+    CHECK(cause_of(file).kind == (finding == raised ? CauseKind::exception : CauseKind::node_lost));
+  }
+}
+
+TEST_CASE("a stop does not hide a failure that came before it") {
+  CaseFile file = file_of({seen(raised, 3s), seen(running)});
+  file.stop = {.signal = SIGTERM, .node_rank = 1, .host = "gpu02", .at = now};
+  CHECK(cause_of(file).kind == CauseKind::exception);
+  file.nodes[0].workers[0].age = 10ms;
+  CHECK(cause_of(file).kind == CauseKind::stopped);
+}
+
+TEST_CASE("the block that every node prints") {
+  WorkerReport culprit = seen(raised, 1s, "ValueError: bad batch 17");
+  culprit.pid = 4121;
+  culprit.gpu = "1";
+  culprit.evidence = {"  File \"train.py\", line 88, in step", "ValueError: bad batch 17"};
+  Verdict verdict =
+      judge(file_of({seen(lost_peer), culprit, seen(lost_peer), seen(running)})).verdict;
+  verdict.elapsed = 252s;
+  verdict.nodes = verdict.ranks = 4;
+  CHECK(verdict_text(verdict) ==
+        "ddprun: job failed after 4m 12s (4 nodes, 4 ranks)\n"
+        "ddprun: root cause: rank 1 on gpu02 (local rank 0, GPU 1, pid 4121) raised an exception\n"
+        "      File \"train.py\", line 88, in step\n"
+        "    ValueError: bad batch 17\n"
+        "ddprun: as a result: ranks 0,2 lost a peer; rank 3 was stopped by ddprun\n");
+}
+
+TEST_CASE("every error text has advice, and no row hides a later one") {
+  for (const ErrorText& row : error_texts()) {
+    CAPTURE(row.pattern);
+    CHECK(!row.advice.empty());
+    CHECK(classify_error_text(row.pattern) == &row);
+  }
+}
+
+TEST_CASE("a specific error text beats the general one around it") {
+  const auto meaning = [](std::string_view text) { return classify_error_text(text)->meaning; };
+  CHECK(meaning("NCCL error: unhandled system error") == TextClass::ambiguous);
+  CHECK(meaning("unhandled system error. Connection closed by remote peer gpu02") ==
+        TextClass::lost_peer);
+  CHECK(meaning("unhandled cuda error: uncorrectable ECC error encountered") == TextClass::cause);
+  CHECK(classify_error_text("loss 0.25") == nullptr);
+}
+
+TEST_CASE("numbers, times and names in words") {
+  CHECK(number_ranges({6, 0, 2, 1, 3, 4}) == "0-4,6");
+  CHECK(rank_list({5}) == "rank 5");
+  std::vector<int> odd;
+  for (int rank = 1; rank < 2000; rank += 2) odd.push_back(rank);
+  CHECK(number_ranges(odd).ends_with(",23 and 988 more"));
+  CHECK(duration_text(300ms) == "0.3s");
+  CHECK(duration_text(59'600ms) == "1m 00s");
+  CHECK(duration_text(187min) == "3h 07m");
+  CHECK(natural_less("node7", "node66"));
+  CHECK(!natural_less("node070", "node8"));
+  CHECK(signal_number("USR1") == SIGUSR1);
+}
+
+}  // namespace ddprun::test
