@@ -44,7 +44,7 @@ install_packages() {
 # Debian 12's default Boost is too old, and its 1.81 is gone from later releases.
 boost_package() {
   local version
-  version=$(awk '$2 == "BOOST_VERSION" { print $3 }' /usr/include/boost/version.hpp 2>/dev/null || true)
+  version=$(awk '$1 == "#define" && $2 == "BOOST_VERSION" { print $3 }' /usr/include/boost/version.hpp 2>/dev/null || true)
   [ "${version:-0}" -lt 108100 ] || return 0
   refresh_package_lists >&2
   version=$(LC_ALL=C apt-cache policy libboost-dev | awk '$1 == "Candidate:" { print $2 }')
@@ -62,7 +62,7 @@ install_build_packages() {
   local boost
   boost=$(boost_package)
   install_packages g++ cmake ninja-build ccache ${boost:+"$boost"} libcli11-dev libfmt-dev \
-    nlohmann-json3-dev zlib1g-dev libgloo-dev libopenblas-dev dataset-fashion-mnist "$@"
+    nlohmann-json3-dev zlib1g-dev libgloo-dev libopenblas-dev "$@"
 }
 
 # Unpacks a package into build/tools instead of installing it, for one that would bring a service.

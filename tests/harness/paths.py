@@ -12,3 +12,4 @@ STAND_INS = BUILD / "tests" / "stand_ins"
 NFT = ROOT / "build" / "tools" / "usr" / "sbin" / "nft"
 OLDEST_PYTHON = ROOT / "build" / "python" / "oldest" / "bin" / "python"
 PYTHON = Path(sys.executable)
+TORCHRUN = [PYTHON, "-m", "torch.distributed.run"]

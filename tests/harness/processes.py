@@ -6,6 +6,7 @@ import json
 import os
 import re
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -51,13 +52,18 @@ def wait_until(condition, what):
         time.sleep(0.005)
 
 
-def wait_for_exit(pid, context=""):
+def has_exited(pid, within):
     # conda-forge's Python is built without os.pidfd_open.
     pidfd = ctypes.CDLL(None).syscall(SYS_PIDFD_OPEN, pid, 0)
-    if pidfd >= 0:
-        ended = select.select([pidfd], [], [], PATIENCE)[0]
-        os.close(pidfd)
-        assert ended, f"pid {pid} did not exit {context}"
+    if pidfd < 0:
+        return True
+    ended = select.select([pidfd], [], [], max(within, 0))[0]
+    os.close(pidfd)
+    return bool(ended)
+
+
+def wait_for_exit(pid, context=""):
+    assert has_exited(pid, PATIENCE), f"pid {pid} did not exit {context}"
 
 
 def children_of(pid):
@@ -192,6 +198,13 @@ class Launcher:
             "CUDA_VISIBLE_DEVICES": "",
         }
         self.environment |= {"TMPDIR": str(self.scratch)}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill_survivors()
+        shutil.rmtree(self.scratch)
 
     def spawn(self, command, env=None, report_file=None, **popen_options):
         """A variable that is None in `env` is unset."""

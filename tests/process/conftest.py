@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 
 import pytest
@@ -18,12 +17,10 @@ def pytest_configure():
 @pytest.fixture
 def ddprun(tmp_path):
     """Every test that starts ddprun also asserts that no process or scratch file outlives it."""
-    launcher = Launcher(tmp_path)
-    yield launcher
-    survivors = launcher.kill_survivors()
-    leftovers = list(launcher.scratch.glob("ddprun-??????"))
-    shutil.rmtree(launcher.scratch)
-    assert (survivors, leftovers) == ({}, [])
+    with Launcher(tmp_path) as launcher:
+        yield launcher
+        assert launcher.survivors() == {}
+        assert list(launcher.scratch.glob("ddprun-??????")) == []
 
 
 @pytest.fixture

@@ -92,7 +92,8 @@ def test_the_worker_and_its_children_see_no_trace(ddprun, python, tmp_path, path
     script = ddprun.script(
         "look.py",
         "import json, os, subprocess, sys\n"
-        "child = subprocess.getoutput(sys.executable + ' -c \"import sys; print(sorted(sys.modules))\"')\n"
+        "look = ' -c \"import sys; print(sorted(sys.modules))\"'\n"
+        "child = subprocess.getoutput(sys.executable + look)\n"
         "print(json.dumps({'RANK': 0, 'path': sys.path, 'variable': os.environ.get('PYTHONPATH'),\n"
         "  'child': child, 'mark': getattr(sys.modules.get('sitecustomize'), 'MARK', 0)}))\n",
     )
@@ -141,7 +142,8 @@ def test_fork_is_silent_and_a_childs_end_is_not_the_workers(ddprun, python):
 
 
 def test_a_fork_beside_the_users_own_thread_still_warns(ddprun):
-    script = "import threading, time\nthreading.Thread(target=time.sleep, args=(9,), daemon=True).start()\n"
+    script = "import threading, time\n"
+    script += "threading.Thread(target=time.sleep, args=(9,), daemon=True).start()\n"
     node = ddprun.run(ddprun.script("forking.py", script + FORKING))
     assert ("multi-threaded" in node.stderr) == (sys.version_info >= (3, 12))
 
@@ -152,7 +154,8 @@ def test_dataloader_workers_see_the_same_with_and_without_it(ddprun):
         "import torch\n"
         "if __name__ == '__main__':\n"
         "    for method in ('fork', 'spawn'):\n"
-        "        loader = torch.utils.data.DataLoader(range(8), num_workers=2, multiprocessing_context=method)\n"
+        "        options = {'num_workers': 2, 'multiprocessing_context': method}\n"
+        "        loader = torch.utils.data.DataLoader(range(8), **options)\n"
         "        print(int(sum(loader)))\n",
     )
     env = {"PYTHONWARNINGS": "always", "OMP_NUM_THREADS": 1}

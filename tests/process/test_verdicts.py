@@ -51,7 +51,8 @@ def test_workers_text_is_bounded_and_clean(ddprun):
         "noisy.py",
         "import os\n"
         "os.write(2, b'line\\n' * 5000 + b'x' * 100000 + b'\\n')\n"
-        "os.write(2, b'old\\r\\x1b[31mred\\x1b[0m \\x1b]0;title\\x07\\xff\\xfe \\x00\"quoted\"\\n')\n"
+        "os.write(2, b'old\\r\\x1b[31mred\\x1b[0m ')\n"
+        "os.write(2, b'\\x1b]0;title\\x07\\xff\\xfe \\x00\"quoted\"\\n')\n"
         "os._exit(5)\n",
     )
     job = ddprun.job("--redirects", 3, "--log-dir", "logs", script, workers=1)
