@@ -25,7 +25,7 @@ class _Hook:
     def __init__(self, address: str, rank: int) -> None:
         self._pid = os.getpid()
         self._main_thread = _thread.get_ident()
-        self._lock = _thread.RLock()  # type: ignore[attr-defined]
+        self._lock = _thread.RLock()
         self._has_failed = False
         self._crash_fd = -1
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
@@ -135,7 +135,7 @@ class _Hook:
         self._lock.release()
 
     def _after_fork_in_child(self) -> None:
-        self._lock = _thread.RLock()  # type: ignore[attr-defined]
+        self._lock = _thread.RLock()
         with _Harmless():
             if self._socket.fileno() >= 0 and os.fstat(self._socket.fileno()).st_ino == self._inode:
                 self._socket.close()
