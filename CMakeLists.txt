@@ -15,12 +15,7 @@ endif()
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/scripts/cmake")
 include(Components)
-
-find_package(Threads REQUIRED)
-find_package(Boost 1.81 CONFIG REQUIRED)
-find_package(CLI11 2.1 CONFIG REQUIRED)
-find_package(fmt 9 CONFIG REQUIRED)
-find_package(nlohmann_json 3.11 CONFIG REQUIRED)
+include(Dependencies)
 
 add_subdirectory(rendezvous)
 add_subdirectory(agent)
@@ -33,4 +28,9 @@ if(DDPRUN_TESTS)
   add_subdirectory(tests)
 endif()
 
+install(FILES README.md DESTINATION "${DDPRUN_ROOT}share/doc/ddprun")
+install(DIRECTORY docs DESTINATION "${DDPRUN_ROOT}share/doc/ddprun")
+include(scripts/packaging/Debian.cmake)
+
+ddprun_unify_by_folder("${PROJECT_SOURCE_DIR}")
 ddprun_report_left_out()

@@ -1,6 +1,7 @@
 add_library(ddprun_agent STATIC
   agent.cpp
   node_setup.cpp
+  devices/cpu_binding.cpp
   devices/inventory.cpp
   devices/pinning.cpp
   devices/visible_gpus.cpp
@@ -8,7 +9,11 @@ add_library(ddprun_agent STATIC
   evidence/error_sources.cpp
   evidence/examiner.cpp
   evidence/memory_watch.cpp
+  host/resources.cpp
   lifecycle/lifecycle.cpp
+  network/interface_choice.cpp
+  network/network_check.cpp
+  network/network_survey.cpp
   network/node_ports.cpp
   output/channel.cpp
   output/console.cpp
@@ -38,5 +43,5 @@ target_link_libraries(ddprun_agent
 foreach(file sitecustomize.py _ddprun_hook/__init__.py _ddprun_hook/describe.py)
   configure_file(python_hook/${file} "${PROJECT_BINARY_DIR}/${DDPRUN_LIBEXEC}/python/${file}" COPYONLY)
   cmake_path(GET file PARENT_PATH folder)
-  install(FILES python_hook/${file} DESTINATION "${DDPRUN_LIBEXEC}/python/${folder}")
+  install(FILES python_hook/${file} DESTINATION "${DDPRUN_ROOT}${DDPRUN_LIBEXEC}/python/${folder}")
 endforeach()

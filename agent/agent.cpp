@@ -8,9 +8,12 @@
 #include <deque>
 #include <tuple>
 
+#include "agent/host/resources.hpp"
 #include "agent/lifecycle/lifecycle.hpp"
+#include "agent/network/network_check.hpp"
 #include "agent/network/node_ports.hpp"
 #include "agent/node_setup.hpp"
+#include "agent/output/terminal_modes.hpp"
 #include "rendezvous/client/meeting_point.hpp"
 
 namespace ddprun {
@@ -134,22 +137,36 @@ class Agent {
   void carry_out(Sweep sweep) { workers_.sweep(sweep.linger); }
   void carry_out(const Say& say) { console_.say(say.text); }
 
-  void carry_out(StartWorkers& start) {
-    if (start.assignment.node_rank == 0) ports_.become_node_zero(meeting_.door());
-    NodeSetup setup = set_up_node(config_, gpus_, std::move(start.assignment));
+  void carry_out(const Prepare& prepare) {
+    if (prepare.assignment.node_rank == 0) ports_.become_node_zero(meeting_.door());
+    NodeSetup setup = set_up_node(config_, gpus_, prepare.assignment);
+    const bool has_gpus = !setup.plan.pins.empty();
     for (const std::string& note : setup.notes) console_.say(note);
     workers_.plan(std::move(setup.plan));
     if (setup.fault) {
       handle(Faulted{std::move(*setup.fault)});
-    } else {
-      workers_.start();
+      return;
     }
+    network_check_.emplace(loop_, config_, prepare.assignment, has_gpus,
+                           [this](NetworkCheck::Result result) { on_checked(std::move(result)); });
+  }
+
+  void on_checked(NetworkCheck::Result result) {
+    for (const std::string& note : result.notes) console_.say(note);
+    workers_.set_variables(result.variables);
+    handle(result.fault ? Event(Faulted{std::move(*result.fault)}) : Prepared{});
+  }
+
+  void carry_out(StartWorkers /*start*/) {
+    console_.say(describe_start(config_, workers_.plan()));
+    workers_.start();
   }
 
   // The verdict comes after the workers' last lines. Meanwhile an embedded server stays for as
   // long as other nodes need it.
   void carry_out(const Finish& finish) {
     verdict_ = finish.verdict;
+    network_check_.reset();
     workers_.finish_output();
     meeting_.close([this] { on_server_done(); });
     const Duration patience = finish.verdict.succeeded() ? Duration::max() : blocked_output;
@@ -184,6 +201,7 @@ class Agent {
   WorkerGroup workers_;
   MeetingPoint meeting_;
   NodePorts ports_;
+  std::optional<NetworkCheck> network_check_;
   Lifecycle lifecycle_;
   net::SignalWatch signals_;
   net::Timer wake_{loop_};
@@ -206,7 +224,11 @@ void open_standard_streams() {
 
 Verdict run_agent(const AgentConfig& config, const Epilogue& epilogue) {
   open_standard_streams();
-  return Agent(config, epilogue).run();
+  raise_soft_limits();
+  const TerminalModes terminal;
+  Verdict verdict = Agent(config, epilogue).run();
+  if (!verdict.succeeded()) terminal.restore();
+  return verdict;
 }
 
 }  // namespace ddprun

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "agent/devices/cpu_binding.hpp"
 #include "agent/devices/pinning.hpp"
 #include "agent/output/output_options.hpp"
 #include "rendezvous/client/meeting_plan.hpp"
@@ -31,12 +32,14 @@ struct AgentConfig {
   std::string advertised_address;
   protocol::Timeouts timeouts;
   StoreHost store = StoreHost::agent;
+  bool checks_network = true;
 
   std::optional<int> workers;  // absent: one for each GPU
   int workers_without_gpus = 1;
   DeviceChoice device = DeviceChoice::automatic;
   GpuVisibility gpu_visibility = GpuVisibility::all;
   bool virtual_local_rank = false;
+  std::optional<NumaBinding> numa_binding;
 
   Program program;
   std::string role = "default";

@@ -4,6 +4,8 @@
 
 #include <fmt/core.h>
 
+#include "agent/host/resources.hpp"
+#include "agent/network/network_survey.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
@@ -25,17 +27,23 @@ Cause gpu_shortage(const AgentConfig& config, const VisibleGpus& gpus,
                         : "lower --nproc-per-node, or use --device cpu"};
 }
 
-std::string describe_start(const AgentConfig& config, const NodePlan& plan) {
-  const protocol::Assignment& node = plan.assignment;
-  std::vector<int> ranks(node.workers);
-  std::iota(ranks.begin(), ranks.end(), node.first_rank);
-  std::vector<std::string> gpus;
-  gpus.reserve(plan.pins.size());
-  for (const GpuPin& pin : plan.pins) gpus.push_back(pin.gpu.entry);
-  return fmt::format("node {} of {} ({}) starts {} of {} {}; master is {}", node.node_rank,
-                     node.node_count, config.host, rank_list(ranks), node.world_size,
-                     gpus.empty() ? "with no GPU assigned" : "on GPU " + join(gpus, ","),
-                     net::Endpoint{node.master_address, node.master_port}.text());
+void bind_to_cpus(NumaBinding binding, const VisibleGpus& gpus, NodeSetup& setup) {
+  if (setup.plan.pins.empty()) {
+    setup.notes.emplace_back("warning: --numa-binding has no effect, because no GPU is assigned");
+    return;
+  }
+  const Topology topology = read_topology(allowed_cpus(), gpus.gpus);
+  std::vector<std::string> unbound;
+  for (const GpuPin& pin : setup.plan.pins) {
+    setup.plan.cpus.push_back(cpus_near(pin.gpu, gpus.gpus, topology, binding));
+    if (setup.plan.cpus.back().empty()) unbound.push_back(pin.gpu.entry);
+  }
+  if (!unbound.empty()) {
+    setup.notes.push_back(fmt::format(
+        "warning: --numa-binding leaves the workers on GPU {} unbound: the NUMA node is "
+        "unknown, or ddprun may use too few of its CPUs",
+        join(unbound, ",")));
+  }
 }
 
 }  // namespace
@@ -60,6 +68,7 @@ protocol::Join make_join(const AgentConfig& config, const VisibleGpus& gpus) {
                       .timeouts = config.timeouts,
                       .fault = config.fault};
   for (const VisibleGpu& gpu : gpus.gpus) join.gpus.push_back(printable(gpu.identity, 200));
+  if (config.nodes.max > 1) join.addresses = outward_addresses();
   if (!join.workers && join.gpus.empty()) join.workers = config.workers_without_gpus;
 
   const Pinning alone = pin_workers(gpus, join.workers.value_or(1), {}, config.gpu_visibility);
@@ -83,8 +92,29 @@ NodeSetup set_up_node(const AgentConfig& config, const VisibleGpus& gpus,
   setup.plan = {.assignment = std::move(assignment),
                 .pins = std::move(pinning.pins),
                 .environment = current_environment()};
-  if (!setup.fault) setup.notes.push_back(describe_start(config, setup.plan));
+  if (setup.fault) return setup;
+  if (config.numa_binding) bind_to_cpus(*config.numa_binding, gpus, setup);
+  for (const std::string& shortage : shortages(survey_resources(), setup.plan.assignment.workers)) {
+    setup.notes.push_back(fmt::format("warning: {} has {}", config.host, shortage));
+  }
   return setup;
+}
+
+std::string describe_start(const AgentConfig& config, const NodePlan& plan) {
+  const protocol::Assignment& node = plan.assignment;
+  std::vector<int> ranks(node.workers);
+  std::iota(ranks.begin(), ranks.end(), node.first_rank);
+  std::vector<std::string> gpus;
+  gpus.reserve(plan.pins.size());
+  for (const GpuPin& pin : plan.pins) gpus.push_back(pin.gpu.entry);
+  const auto gloo = plan.environment.find(gloo_variable);
+  const bool chose_interface = node.neighbour && gloo != plan.environment.end() &&
+                               gloo->second != environment_variable(gloo_variable);
+  return fmt::format("node {} of {} ({}) starts {} of {} {}; master is {}{}", node.node_rank,
+                     node.node_count, config.host, rank_list(ranks), node.world_size,
+                     gpus.empty() ? "with no GPU assigned" : "on GPU " + join(gpus, ","),
+                     net::Endpoint{node.master_address, node.master_port}.text(),
+                     chose_interface ? " via " + gloo->second : "");
 }
 
 }  // namespace ddprun

@@ -25,4 +25,7 @@ struct NodeSetup {
 NodeSetup set_up_node(const AgentConfig& config, const VisibleGpus& gpus,
                       protocol::Assignment assignment);
 
+// The line that a node prints as its workers start.
+std::string describe_start(const AgentConfig& config, const NodePlan& plan);
+
 }  // namespace ddprun

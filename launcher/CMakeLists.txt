@@ -7,6 +7,7 @@ add_library(ddprun_launcher STATIC
   plan/meeting.cpp
   plan/program.cpp
   plan/run_plan.cpp
+  report/dry_run.cpp
   report/report_file.cpp
   report/verdict_text.cpp)
 ddprun_expose_headers(ddprun_launcher launcher)
@@ -21,4 +22,16 @@ set_target_properties(ddprun PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINA
 if(DDPRUN_SELF_CONTAINED)
   target_link_options(ddprun PRIVATE -static-libstdc++ -static-libgcc)
 endif()
-install(TARGETS ddprun DESTINATION bin)
+install(TARGETS ddprun DESTINATION "${DDPRUN_ROOT}bin")
+
+add_executable(write_manual manual/completion.cpp manual/main.cpp manual/man_page.cpp)
+target_link_libraries(write_manual PRIVATE ddprun_launcher)
+set(manual share/man/man1/ddprun.1 share/bash-completion/completions/ddprun share/zsh/site-functions/_ddprun)
+foreach(file ${manual})
+  cmake_path(GET file PARENT_PATH folder)
+  file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/${folder}")
+  install(FILES "${PROJECT_BINARY_DIR}/${file}" DESTINATION "${DDPRUN_ROOT}${folder}")
+endforeach()
+list(TRANSFORM manual PREPEND "${PROJECT_BINARY_DIR}/")
+add_custom_command(OUTPUT ${manual} COMMAND write_manual ${manual} DEPENDS write_manual VERBATIM)
+add_custom_target(ddprun_manual ALL DEPENDS ${manual})

@@ -9,6 +9,7 @@
 #include "launcher/cli/help.hpp"
 #include "launcher/cli/usage_error.hpp"
 #include "launcher/plan/run_plan.hpp"
+#include "launcher/report/dry_run.hpp"
 #include "launcher/report/report_file.hpp"
 #include "launcher/report/verdict_text.hpp"
 #include "rendezvous/protocol/text.hpp"
@@ -42,6 +43,10 @@ int launch(std::vector<std::string> words) {
   if (line.is_on("version")) return print("ddprun " DDPRUN_VERSION "\n");
 
   const RunPlan plan = plan_run(line, find_installation(), environment_variable);
+  if (line.is_on("dry-run")) {
+    const DryRun result = dry_run(line, plan);
+    return std::max(print(result.text), result.exit_code);
+  }
   return run_agent(plan.agent,
                    [plan](const Verdict& verdict) { return record_verdict(plan, verdict); })
       .exit_code();

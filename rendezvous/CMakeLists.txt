@@ -21,6 +21,7 @@ add_library(ddprun_rendezvous STATIC
   coordinator/lobby.cpp
   net/address.cpp
   net/event_loop.cpp
+  net/interfaces.cpp
   net/port_holder.cpp
   net/sockets.cpp
   server/front_door.cpp
@@ -33,6 +34,7 @@ add_library(ddprun_rendezvous STATIC
   verdict/judge.cpp
   verdict/wording.cpp)
 ddprun_expose_headers(ddprun_rendezvous rendezvous)
+target_compile_definitions(ddprun_rendezvous PRIVATE BOOST_ASIO_NO_DEPRECATED)
 target_link_libraries(ddprun_rendezvous
   PUBLIC ddprun_protocol Threads::Threads
   PRIVATE Boost::headers)

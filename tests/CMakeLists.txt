@@ -15,6 +15,7 @@ function(ddprun_add_test name)
   add_executable(${name} ${ARGN})
   target_include_directories(${name} PRIVATE .)
   target_link_libraries(${name} PRIVATE ddprun_launcher ddprun_catch nlohmann_json::nlohmann_json)
+  target_compile_definitions(${name} PRIVATE _GLIBCXX_ASSERTIONS)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 

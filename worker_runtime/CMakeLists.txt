@@ -1,4 +1,8 @@
-find_package(ZLIB REQUIRED)
+find_package(ZLIB QUIET)
+if(NOT ZLIB_FOUND)
+  ddprun_leave_out("the worker runtime and `train`" "zlib was not found")
+  return()
+endif()
 
 # Each back end is a module that the runtime loads when it is chosen, so one program runs on
 # machines with and without NVIDIA's libraries.
@@ -13,7 +17,7 @@ target_link_libraries(ddprun_runtime PUBLIC ddprun_protocol PRIVATE ${CMAKE_DL_L
 function(ddprun_install_library target)
   set_target_properties(${target} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${DDPRUN_LIB}" INSTALL_RPATH "$ORIGIN")
-  install(TARGETS ${target} DESTINATION ${DDPRUN_LIB})
+  install(TARGETS ${target} DESTINATION "${DDPRUN_ROOT}${DDPRUN_LIB}")
 endfunction()
 
 function(ddprun_add_backend name)
@@ -40,4 +44,4 @@ target_link_libraries(train PRIVATE ddprun_training CLI11::CLI11)
 set_target_properties(train PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${DDPRUN_LIBEXEC}"
   INSTALL_RPATH "$ORIGIN/../../${DDPRUN_LIB}")
-install(TARGETS train DESTINATION ${DDPRUN_LIBEXEC})
+install(TARGETS train DESTINATION "${DDPRUN_ROOT}${DDPRUN_LIBEXEC}")

@@ -43,6 +43,16 @@ class Nvml {
     return call("nvmlDeviceGetUUID", device, text.data(), room) == success ? text.data() : "";
   }
 
+  std::string pci_address(Device device) const {
+    struct {
+      std::array<char, 16> legacy_id;
+      unsigned domain, bus, slot, device_id, subsystem_id;
+      std::array<char, 32> id;
+    } info{};
+    if (call("nvmlDeviceGetPciInfo_v3", device, &info) != success) return {};
+    return fmt::format("{:04x}:{:02x}:{:02x}.0", info.domain, info.bus, info.slot);
+  }
+
  private:
   void* library_ = dlopen("libnvidia-ml.so.1", RTLD_LAZY);
 };
@@ -65,7 +75,7 @@ std::string describe_mig_instances(const Nvml& nvml, Nvml::Device gpu) {
   return lines;
 }
 
-// One line for each GPU and MIG instance, then "end"; or "absent"; or "error TEXT".
+// Lines for each GPU and MIG instance, then "end"; or "absent"; or "error TEXT".
 std::string describe_gpus() {
   const Nvml nvml;
   if (!nvml) return "absent\n";
@@ -79,7 +89,8 @@ std::string describe_gpus() {
   for (unsigned index = 0; index < count; ++index) {
     Nvml::Device gpu = nullptr;
     const bool reached = nvml.call("nvmlDeviceGetHandleByIndex_v2", index, &gpu) == Nvml::success;
-    lines += reached ? fmt::format("gpu {}\n{}", nvml.uuid(gpu), describe_mig_instances(nvml, gpu))
+    lines += reached ? fmt::format("gpu {}\npci {}\n{}", nvml.uuid(gpu), nvml.pci_address(gpu),
+                                   describe_mig_instances(nvml, gpu))
                      : "gpu \n";
   }
   return lines + "end\n";
@@ -92,6 +103,8 @@ GpuInventory parse_description(const std::string& text) {
     if (line == "absent") return {};
     if (line.starts_with("error ")) return {.problem = value};
     if (line.starts_with("gpu ")) inventory.gpus.push_back({value});
+    if (line.starts_with("pci ") && !inventory.gpus.empty())
+      inventory.gpus.back().pci_address = value;
     if (line.starts_with("mig ") && !inventory.gpus.empty() && !value.empty()) {
       inventory.gpus.back().mig_instances.push_back(value);
     }
@@ -128,8 +141,9 @@ GpuInventory list_gpus(Duration timeout) {
   if (child == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     // If it gets stuck, it must not keep a pipe to ddprun's output open.
-    const int nowhere = open("/dev/null", O_RDWR);
-    for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) dup2(nowhere, fd);
+    if (const int nowhere = open("/dev/null", O_RDWR); nowhere >= 0) {
+      for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) dup2(nowhere, fd);
+    }
     const std::string text = describe_gpus();
     _exit(write(writer.get(), text.data(), text.size()) < 0 ? 1 : 0);
   }

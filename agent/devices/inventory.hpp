@@ -10,6 +10,7 @@ namespace ddprun {
 struct Gpu {
   std::string uuid;  // empty if the driver could not reach the device
   std::vector<std::string> mig_instances;
+  std::string pci_address;  // as sysfs spells it
 };
 
 struct GpuInventory {

@@ -18,11 +18,13 @@ VisibleGpus list_all(const GpuInventory& inventory) {
   });
   for (std::size_t index = 0; index < inventory.gpus.size(); ++index) {
     const Gpu& gpu = inventory.gpus[index];
-    for (const std::string& mig : gpu.mig_instances) visible.gpus.push_back({mig, mig, mig});
+    for (const std::string& mig : gpu.mig_instances)
+      visible.gpus.push_back({mig, mig, mig, gpu.pci_address});
     if (gpu.uuid.empty()) {
       visible.warnings.push_back(fmt::format("GPU {} does not answer and is left out", index));
     } else if (gpu.mig_instances.empty()) {
-      visible.gpus.push_back({indices_hold ? std::to_string(index) : gpu.uuid, gpu.uuid, gpu.uuid});
+      visible.gpus.push_back(
+          {indices_hold ? std::to_string(index) : gpu.uuid, gpu.uuid, gpu.uuid, gpu.pci_address});
     }
   }
   return visible;
@@ -30,20 +32,21 @@ VisibleGpus list_all(const GpuInventory& inventory) {
 
 std::optional<VisibleGpu> by_uuid(const std::string& entry, const GpuInventory& inventory) {
   if (!inventory.known) return VisibleGpu{entry, "", entry};
-  std::vector<std::string> matches;
+  std::vector<Gpu> matches;
   for (const Gpu& gpu : inventory.gpus) {
-    if (lowercase(gpu.uuid).starts_with(lowercase(entry))) matches.push_back(gpu.uuid);
+    if (lowercase(gpu.uuid).starts_with(lowercase(entry))) matches.push_back(gpu);
   }
   if (matches.size() != 1) return std::nullopt;
-  return VisibleGpu{entry, matches.front(), matches.front()};
+  return VisibleGpu{entry, matches[0].uuid, matches[0].uuid, matches[0].pci_address};
 }
 
 // MIG ids have several spellings, and listing them may need privileges, so they pass unchecked.
 VisibleGpu by_mig_id(const std::string& entry, const GpuInventory& inventory) {
-  const bool is_listed = std::ranges::any_of(inventory.gpus, [&](const Gpu& gpu) {
+  const auto parent = std::ranges::find_if(inventory.gpus, [&](const Gpu& gpu) {
     return std::ranges::count(gpu.mig_instances, entry) > 0;
   });
-  return {entry, is_listed ? entry : "", entry};
+  if (parent == inventory.gpus.end()) return {entry, "", entry};
+  return {entry, entry, entry, parent->pci_address};
 }
 
 std::optional<VisibleGpu> by_index(const std::string& entry, const GpuInventory& inventory,
@@ -62,7 +65,8 @@ std::optional<VisibleGpu> by_index(const std::string& entry, const GpuInventory&
   const bool is_certain = same_order && gpu.mig_instances.empty() &&
                           std::ranges::none_of(inventory.gpus, &std::string::empty, &Gpu::uuid);
   return VisibleGpu{entry, is_certain ? gpu.uuid : "",
-                    gpu.uuid.empty() ? fmt::format("{}#{}", host, index) : gpu.uuid};
+                    gpu.uuid.empty() ? fmt::format("{}#{}", host, index) : gpu.uuid,
+                    gpu.pci_address};
 }
 
 bool is_index(const std::string& entry) {

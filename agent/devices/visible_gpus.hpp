@@ -12,6 +12,7 @@ struct VisibleGpu {
   std::string entry;     // as it is spelt in CUDA_VISIBLE_DEVICES
   std::string uuid;      // only if it is certain
   std::string identity;  // equal for two agents that mean the same GPU
+  std::string pci_address;
 
   bool is_mig() const { return entry.starts_with("MIG-"); }
 };

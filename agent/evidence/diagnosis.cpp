@@ -242,9 +242,9 @@ class Diagnosis {
   }
 
   void bus_error() {
-    if (node_.shm_size == 0) return;
-    const std::string size = size_text(node_.shm_size);
-    if (node_.shm_free <= node_.shm_size / 50) {
+    if (node_.shm.size == 0) return;
+    const std::string size = size_text(node_.shm.size);
+    if (node_.shm.free <= node_.shm.size / 50) {
       set(Finding::crashed, fmt::format("{}: /dev/shm is full ({})", report_.predicate, size));
       report_.advice = "enlarge /dev/shm (docker --shm-size), or use fewer DataLoader workers";
     } else {

@@ -1,7 +1,5 @@
 #include "agent/evidence/examiner.hpp"
 
-#include <sys/statvfs.h>
-
 #include <algorithm>
 
 #include "agent/evidence/diagnosis.hpp"
@@ -79,6 +77,7 @@ void Examiner::wait_for_calm() {
 void Examiner::read_leftovers() {
   stage_ = Stage::reading;
   std::vector<Worker::Files> files;
+  files.reserve(workers_.size());
   for (const Worker& worker : workers_) files.push_back(worker.files);
   const auto read = [files, cgroups = cgroups_, baseline = baseline_] {
     Leftovers leftovers;
@@ -89,10 +88,7 @@ void Examiner::read_leftovers() {
       leftovers.crash_stacks.push_back(proc::read_file(each.crash_file));
     }
     leftovers.node.oom_kill = oom_kill_between(baseline, read_memory_counters(cgroups));
-    if (struct statvfs shm{}; statvfs("/dev/shm", &shm) == 0) {
-      leftovers.node.shm_size = shm.f_blocks * shm.f_frsize;
-      leftovers.node.shm_free = shm.f_bavail * shm.f_frsize;
-    }
+    leftovers.node.shm = shared_memory();
     return leftovers;
   };
   net::run_in_background(loop_, lifetime_, read,

@@ -2,11 +2,11 @@
 
 // What the agent knows about a worker and its node, before any of it is interpreted.
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "agent/host/resources.hpp"
 #include "rendezvous/protocol/worker_messages.hpp"
 
 namespace ddprun {
@@ -61,8 +61,7 @@ struct OomKill {
 
 struct NodeFacts {
   std::optional<OomKill> oom_kill;
-  std::uint64_t shm_size = 0;
-  std::uint64_t shm_free = 0;
+  SharedMemory shm;
 };
 
 }  // namespace ddprun

@@ -24,6 +24,7 @@ struct Received {
 struct Faulted {  // the agent itself cannot go on
   Cause cause;
 };
+struct Prepared {};
 struct StopSignal {
   int signal = 0;
 };
@@ -47,17 +48,18 @@ struct Swept {
 struct Tick {};
 
 // Postings and lookups are those of this node's workers.
-using Event = std::variant<Connected, Disconnected, Received, Faulted, StopSignal, UserSignal,
-                           WorkerFailed, WorkerFinished, WorkerChanged, Examined, WorkersGone,
-                           Swept, Tick, protocol::Posting, protocol::Lookup>;
+using Event = std::variant<Connected, Disconnected, Received, Faulted, Prepared, StopSignal,
+                           UserSignal, WorkerFailed, WorkerFinished, WorkerChanged, Examined,
+                           WorkersGone, Swept, Tick, protocol::Posting, protocol::Lookup>;
 
 struct Send {
   protocol::Message message;
 };
 struct Redial {};
-struct StartWorkers {
+struct Prepare {  // answered by Prepared or Faulted
   protocol::Assignment assignment;
 };
+struct StartWorkers {};
 struct Deliver {
   protocol::Posting posting;
 };
@@ -81,7 +83,7 @@ struct Finish {
   Verdict verdict;
 };
 
-using Action = std::variant<Send, Redial, StartWorkers, Deliver, ForwardSignal, Examine, AskToEnd,
-                            Sweep, Say, Finish>;
+using Action = std::variant<Send, Redial, Prepare, StartWorkers, Deliver, ForwardSignal, Examine,
+                            AskToEnd, Sweep, Say, Finish>;
 
 }  // namespace ddprun::lifecycle

@@ -81,6 +81,7 @@ void Lifecycle::on(Connected& connected) {
 
 // Whatever was sent on the last connection may have been lost with it.
 void Lifecycle::repeat_state() {
+  if (awaits_start_) send(protocol::Ready{});
   for (const protocol::Posting& posting : postings_) send(posting);
   for (const protocol::Lookup& lookup : open_lookups_) send(lookup);
   if (fault_) send(protocol::Fault{*fault_});
@@ -113,7 +114,12 @@ void Lifecycle::on(Received& received) {
                  [&](protocol::Waiting& waiting) { set_status(std::move(waiting.status)); },
                  [&](protocol::Notice& notice) { say(std::move(notice.text)); },
                  [&](protocol::Assignment& assignment) {
-                   if (phase_ == Phase::joining) start(std::move(assignment));
+                   if (phase_ == Phase::joining) prepare(std::move(assignment));
+                 },
+                 [&](protocol::Start) {
+                   if (std::exchange(awaits_start_, false) && phase_ == Phase::running && !stop_) {
+                     actions_.emplace_back(StartWorkers{});
+                   }
                  },
                  [&](protocol::Posting& posting) {
                    open_lookups_.erase({posting.rank, posting.key});
@@ -147,6 +153,11 @@ void Lifecycle::on(Faulted& faulted) {
     send(protocol::Fault{*fault_});
     verdict_due_ = std::min(verdict_due_, now_ + timing::answer);
   }
+}
+
+void Lifecycle::on(Prepared /*prepared*/) {
+  awaits_start_ = true;
+  send(protocol::Ready{});
 }
 
 // Only a second SIGINT means "now": schedulers send SIGTERM twice and still expect the grace.
@@ -234,13 +245,13 @@ void Lifecycle::on(protocol::Lookup& lookup) {
   if (open_lookups_.insert(lookup).second) send(std::move(lookup));
 }
 
-void Lifecycle::start(protocol::Assignment assignment) {
+void Lifecycle::prepare(protocol::Assignment assignment) {
   phase_ = Phase::running;
   began_ = now_;
   next_status_ = never;
   join_.resuming = true;
   assignment_ = std::move(assignment);
-  actions_.emplace_back(StartWorkers{assignment_});
+  actions_.emplace_back(Prepare{assignment_});
 }
 
 void Lifecycle::set_status(std::string status) {

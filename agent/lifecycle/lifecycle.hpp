@@ -33,6 +33,7 @@ class Lifecycle {
   void on(lifecycle::Disconnected& disconnected);
   void on(lifecycle::Received& received);
   void on(lifecycle::Faulted& faulted);
+  void on(lifecycle::Prepared prepared);
   void on(lifecycle::StopSignal stop);
   void on(lifecycle::UserSignal user);
   void on(lifecycle::WorkerFailed failed);
@@ -45,7 +46,7 @@ class Lifecycle {
   void on(protocol::Posting& posting);
   void on(protocol::Lookup& lookup);
 
-  void start(protocol::Assignment assignment);
+  void prepare(protocol::Assignment assignment);
   void gather(bool settle);
   void repeat_state();
   void set_status(std::string status);
@@ -84,6 +85,7 @@ class Lifecycle {
   TimePoint last_status_;
 
   protocol::Assignment assignment_;
+  bool awaits_start_ = false;
   std::vector<protocol::Posting> postings_;
   std::set<protocol::Lookup> open_lookups_;
   std::vector<int> finished_ranks_;

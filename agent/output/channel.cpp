@@ -111,7 +111,10 @@ void Channel::hold_line() {
     // The rest of the line may be waiting in the pipe, through no fault of the worker's.
     if (!is_blocked()) {
       read_once();
-      if (lines_.held_since() <= Clock::now() - hold) forward(lines_.release());
+      if (lines_.held_since() <= Clock::now() - hold) {
+        forward(lines_.release());
+        if (is_terminal_) lines_.pass_rest_of_line();
+      }
     }
     hold_line();
   });

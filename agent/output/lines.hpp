@@ -22,6 +22,9 @@ class LineBuffer {
   std::string_view feed(std::string_view bytes, TimePoint now);
   std::string_view release();
 
+  // Lets the rest of the current line through as it comes, as typing after a prompt needs.
+  void pass_rest_of_line() { is_redrawn_ = true; }
+
   TimePoint held_since() const { return held_.empty() ? never : held_since_; }
 
  private:

@@ -32,9 +32,9 @@ constexpr int channel = 3;
 void keep_only(int given_channel) {
   dup2(given_channel, channel);
   fcntl(channel, F_SETFD, FD_CLOEXEC);
-  const int nowhere = open("/dev/null", O_RDWR);
-  dup2(nowhere, STDIN_FILENO);
-  dup2(nowhere, STDOUT_FILENO);
+  if (const int nowhere = open("/dev/null", O_RDWR); nowhere >= 0) {
+    for (const int fd : {STDIN_FILENO, STDOUT_FILENO}) dup2(nowhere, fd);
+  }
 
   constexpr long close_range_call = 436;  // the same on every architecture; Linux 5.9
   if (syscall(close_range_call, channel + 1, ~0U, 0) == 0) return;
@@ -84,11 +84,15 @@ class KeeperProcess {
 
       ReceivedPacket received;
       const ChannelState state = receive_packet(channel, received);
-      if (state == ChannelState::closed) return outlive_agent();
+      if (state == ChannelState::closed) break;
       if (state == ChannelState::empty) continue;
-      if (received.packet.kind == Kind::sweep) return finish(received.packet.linger);
+      if (received.packet.kind == Kind::sweep) {
+        finish(received.packet.linger);
+        return;
+      }
       start_worker(received.packet.worker, received.fds);
     }
+    outlive_agent();
   }
 
  private:

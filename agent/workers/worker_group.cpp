@@ -73,6 +73,10 @@ void WorkerGroup::plan(NodePlan node_plan) {
   }
 }
 
+void WorkerGroup::set_variables(const Environment& variables) {
+  for (const auto& [name, value] : variables) plan_.environment[name] = value;
+}
+
 void WorkerGroup::start() {
   const auto open = [options = config_.output, job_id = config_.meeting.job_id,
                      count = plan_.assignment.workers, scratch = scratch_directory_] {

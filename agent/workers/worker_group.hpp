@@ -32,6 +32,8 @@ class WorkerGroup {
 
   // Workers exist from `plan` on, so that a failure elsewhere can be answered before they `start`.
   void plan(NodePlan node_plan);
+  const NodePlan& plan() const { return plan_; }
+  void set_variables(const Environment& variables);
   void start();
 
   void deliver(const protocol::Posting& posting) { socket_.deliver(posting); }

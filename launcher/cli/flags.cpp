@@ -45,17 +45,21 @@ constexpr auto flags = std::to_array<Flag>({
     {meeting, "standalone", "", "one node, a free port and a random job id", torchrun},
     {meeting, "local-addr", "HOST", "the address at which peers reach this node", torchrun},
     {meeting, "join-timeout", "SECONDS", "wait this long for missing nodes (600)"},
+    {meeting, "no-network-check", "", "start even if a port or an interface looks wrong"},
     {meeting, "store", "agent|worker", "who hosts PyTorch's store (agent)"},
 
     {program, "module", "", "run PROGRAM as with python -m", torchrun, 'm'},
     {program, "no-python", "", "run PROGRAM itself, whatever its name", torchrun},
     {program, "run-path", "", "run PROGRAM under Python, whatever its name", torchrun},
     {program, "role", "NAME", "the workers' ROLE_NAME (default)", torchrun},
+    {program, "local-rank-arg", "hyphen|underscore", "pass --local-rank=N or --local_rank=N first"},
     {program, "no-python-hook", "", "add nothing to Python workers"},
 
     {devices, "device", "auto|cuda|cpu", "cuda insists on GPUs; cpu assigns none (auto)"},
     {devices, "gpu-visibility", "all|own", "which GPUs each worker sees (all)"},
     {devices, "virtual-local-rank", "", "LOCAL_RANK=0 and --gpu-visibility own", torchrun},
+    {devices, "numa-binding", "node|socket|exclusive|core-complex",
+     "keep each worker on CPUs near its GPU", torchrun},
 
     {failures, "node-timeout", "SECONDS", "silence after which a node is lost (120)"},
     {failures, "shutdown-timeout", "SECONDS", "grace after a requested stop (30)", torchrun},
@@ -110,7 +114,7 @@ std::string suggestion_for(const std::string& name) {
 }  // namespace
 
 std::string Flag::variable() const {
-  if (origin != Origin::torchrun) return {};
+  if (origin != Origin::torchrun || name == "logs-specs" || name == "numa-binding") return {};
   std::string text = "PET_";
   for (const char each : name) text += each == '-' ? '_' : static_cast<char>(std::toupper(each));
   return text;

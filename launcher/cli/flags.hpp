@@ -18,7 +18,7 @@ struct Flag {
 
   bool is_switch() const { return value.empty(); }
 
-  // The PET_ variable that replaces its default; empty for ddprun's own flags.
+  // The PET_ variable that replaces its default; empty unless torchrun reads one.
   std::string variable() const;
 };
 

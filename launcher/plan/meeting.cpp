@@ -45,8 +45,9 @@ protocol::NodeRange node_range(const CommandLine& line, bool is_static) {
   return nodes;
 }
 
-// False if nothing but the default names it.
-bool choose_endpoint(const CommandLine& line, bool is_static, net::Endpoint& endpoint) {
+// Returns the sources of the settings that it used.
+std::vector<std::string> choose_endpoint(const CommandLine& line, bool is_static,
+                                         net::Endpoint& endpoint) {
   const Setting* const whole = given(line, "rdzv-endpoint");
   const Setting* const address = given(line, "master-addr");
   const Setting* const port = given(line, "master-port");
@@ -55,14 +56,25 @@ bool choose_endpoint(const CommandLine& line, bool is_static, net::Endpoint& end
       (whole == nullptr || (address->is_from_flag() && !whole->is_from_flag()));
 
   endpoint = {"127.0.0.1", is_static ? static_port : c10d_port};
-  if (port != nullptr && (is_static || whole == nullptr || address_wins))
-    endpoint.port = read_integer(*port, 0, 65535);
+  std::vector<std::string> sources;
+  constexpr int unnamed = -1;
+  int named_port = unnamed;
   if (address_wins) {
     endpoint.host = read_host(*address);
+    sources.push_back(address->source);
   } else if (whole != nullptr) {
-    endpoint = read_endpoint(*whole, endpoint.port);
+    const net::Endpoint named = read_endpoint(*whole, unnamed);
+    endpoint.host = named.host;
+    named_port = named.port;
+    sources.push_back(whole->source);
   }
-  return whole != nullptr || address != nullptr;
+  if (named_port != unnamed) {
+    endpoint.port = named_port;
+  } else if (port != nullptr && (is_static || whole == nullptr || address_wins)) {
+    endpoint.port = read_integer(*port, 0, 65535);
+    sources.push_back(port->source);
+  }
+  return sources;
 }
 
 bool read_truth(const Setting& setting) {
@@ -120,7 +132,7 @@ void choose_node_rank(const CommandLine& line, AgentConfig& config) {
 
 }  // namespace
 
-void plan_meeting(const CommandLine& line, AgentConfig& config) {
+std::string plan_meeting(const CommandLine& line, AgentConfig& config) {
   const bool is_static = uses_static_flags(line);
   config.nodes = node_range(line, is_static);
   config.node_rank_is_hint = !is_static;
@@ -129,7 +141,9 @@ void plan_meeting(const CommandLine& line, AgentConfig& config) {
     config.advertised_address = read_host(*address);
 
   MeetingPlan& meeting = config.meeting;
-  const bool is_named = choose_endpoint(line, is_static, meeting.endpoint);
+  const std::vector<std::string> sources = choose_endpoint(line, is_static, meeting.endpoint);
+  const bool is_named =
+      given(line, "master-addr") != nullptr || given(line, "rdzv-endpoint") != nullptr;
   const bool has_port =
       given(line, "master-port") != nullptr || given(line, "rdzv-endpoint") != nullptr;
   if (config.nodes.max == 1) {
@@ -161,6 +175,7 @@ void plan_meeting(const CommandLine& line, AgentConfig& config) {
     meeting.job_id = id->value;
   }
   if (const Setting* const conf = given(line, "rdzv-conf")) apply_rendezvous_conf(*conf, config);
+  return join(sources, ", ");
 }
 
 }  // namespace ddprun

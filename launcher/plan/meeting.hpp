@@ -5,7 +5,8 @@
 
 namespace ddprun {
 
-// Fills in how many nodes meet, where, under which job id, and who hosts. Throws UsageError.
-void plan_meeting(const CommandLine& line, AgentConfig& config);
+// Fills in how many nodes meet, where, under which job id, and who hosts. Returns the sources of
+// the settings that gave the endpoint. Throws UsageError.
+std::string plan_meeting(const CommandLine& line, AgentConfig& config);
 
 }  // namespace ddprun

@@ -97,7 +97,7 @@ class Resolver {
     // `sbatch --export=NONE` leaves no PATH.
     for (const std::string& folder :
          split(read_variable_("PATH").value_or("/usr/local/bin:/usr/bin:/bin"), ':')) {
-      const fs::path candidate = fs::path(folder.empty() ? "." : folder) / name;
+      fs::path candidate = fs::path(folder.empty() ? "." : folder) / name;
       if (is_runnable(candidate)) return candidate;
     }
     return std::nullopt;

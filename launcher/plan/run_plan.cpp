@@ -1,9 +1,10 @@
 #include "launcher/plan/run_plan.hpp"
 
-#include <sched.h>
+#include <algorithm>
 
 #include <fmt/core.h>
 
+#include "agent/host/resources.hpp"
 #include "launcher/cli/flags.hpp"
 #include "launcher/cli/values.hpp"
 #include "launcher/plan/meeting.hpp"
@@ -28,8 +29,7 @@ void read_into(const CommandLine& line, std::string_view flag, Value& value, Rea
 }
 
 int usable_cpus() {
-  cpu_set_t cpus;
-  return sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
+  return std::clamp(static_cast<int>(allowed_cpus().size()), 1, protocol::max_workers_per_node);
 }
 
 void plan_workers(const CommandLine& line, AgentConfig& config) {
@@ -37,6 +37,8 @@ void plan_workers(const CommandLine& line, AgentConfig& config) {
   choose(line, "gpu-visibility", config.gpu_visibility);
   config.virtual_local_rank = line.is_on("virtual-local-rank");
   if (config.virtual_local_rank) config.gpu_visibility = GpuVisibility::own;
+  if (line.find("numa-binding") != nullptr)
+    choose(line, "numa-binding", config.numa_binding.emplace());
 
   const Setting* const count = line.find("nproc-per-node");
   if (count == nullptr) return;
@@ -77,6 +79,7 @@ void plan_supervision(const CommandLine& line, AgentConfig& config) {
         "warning: this release does not restart a failed job, whatever --max-restarts says");
   }
   choose(line, "store", config.store);
+  config.checks_network = !line.is_on("no-network-check");
 }
 
 OutputOptions plan_output(const CommandLine& line, const ReadVariable& read_variable) {
@@ -123,6 +126,10 @@ void plan_program(const CommandLine& line, const Installation& installation,
   } else {
     config.fault = std::get<Cause>(resolved);
   }
+  read_into(line, "local-rank-arg", config.program.local_rank_flag, [](const Setting& setting) {
+    return read_choice(setting, find_flag("local-rank-arg").value) == 0 ? "--local-rank"
+                                                                        : "--local_rank";
+  });
   read_into(line, "role", config.role, [](const Setting& setting) {
     constexpr std::size_t longest_role = 256;
     if (setting.value != printable(setting.value, longest_role))
@@ -151,7 +158,7 @@ RunPlan plan_run(const CommandLine& line, const Installation& installation,
   RunPlan plan{.torch_error_file = read_variable("TORCHELASTIC_ERROR_FILE").value_or("")};
   AgentConfig& config = plan.agent;
   config.host = net::host_name();
-  plan_meeting(line, config);
+  plan.endpoint_source = plan_meeting(line, config);
   plan_workers(line, config);
   plan_supervision(line, config);
   config.output = plan_output(line, read_variable);

@@ -10,6 +10,7 @@ namespace ddprun {
 
 struct RunPlan {
   AgentConfig agent;
+  std::string endpoint_source;  // the settings that made it; empty for the default
   std::string report_file;
   std::string torch_error_file;  // ddprun's own TORCHELASTIC_ERROR_FILE
 };

@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 
 #include "rendezvous/coordinator/admission.hpp"
+#include "rendezvous/net/interfaces.hpp"
 #include "rendezvous/net/port_holder.hpp"
 #include "rendezvous/verdict/causes.hpp"
 
@@ -103,7 +104,7 @@ void MeetingPoint::host_or_dial() {
     return;
   }
   if (plan_.hosting == Hosting::if_local && !job_has_started_ &&
-      std::ranges::any_of(resolution_.addresses, net::is_local) && try_to_host()) {
+      net::names_this_machine(resolution_.addresses) && try_to_host()) {
     return;
   }
   dial_ = std::make_unique<net::Dial>(
@@ -204,9 +205,7 @@ void MeetingPoint::fail(Cause cause) {
 }
 
 void MeetingPoint::consider_rival() {
-  if (resolution_.addresses.empty() || std::ranges::any_of(resolution_.addresses, net::is_local)) {
-    return;
-  }
+  if (resolution_.addresses.empty() || net::names_this_machine(resolution_.addresses)) return;
   handlers_.on_notice(
       fmt::format("this is node rank 0, but {} is not one of its addresses; that works only if "
                   "NAT or a service forwards it here",

@@ -31,7 +31,9 @@ bool is_malformed(const protocol::Join& join) {
          (!join.node_rank_is_hint && join.node_rank.value_or(0) >= join.nodes.min) || workers < 1 ||
          workers > protocol::max_workers_per_node ||
          std::ssize(join.gpus) > protocol::max_workers_per_node ||
-         std::ranges::any_of(join.gpus, too_long);
+         std::ranges::any_of(join.gpus, too_long) ||
+         join.addresses.size() > protocol::max_addresses ||
+         std::ranges::any_of(join.addresses, too_long);
 }
 
 std::string node_range_text(protocol::NodeRange nodes) {

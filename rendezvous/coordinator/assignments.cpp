@@ -29,6 +29,22 @@ ServerAddresses server_addresses(const std::vector<const Applicant*>& nodes) {
   return {.dialed = (*caller)->join.dialed_address, .own = (*caller)->addresses.server};
 }
 
+// For each node, the next one around the ring that is on another machine.
+std::vector<std::optional<int>> find_neighbours(const std::vector<const Applicant*>& nodes) {
+  const int count = static_cast<int>(nodes.size());
+  const auto machine = [&](int node_rank) {
+    const Applicant& node = *nodes[node_rank];
+    return is_beside_server(node) ? std::string() : node.addresses.agent;
+  };
+  std::vector<std::optional<int>> neighbours(count);
+  for (int step = 2 * count - 1; step >= 0; --step) {
+    const int node_rank = step % count;
+    const int next = (step + 1) % count;
+    neighbours[node_rank] = machine(next) == machine(node_rank) ? neighbours[next] : next;
+  }
+  return neighbours;
+}
+
 }  // namespace
 
 std::vector<protocol::Assignment> assign(const std::vector<const Applicant*>& nodes) {
@@ -51,6 +67,7 @@ std::vector<protocol::Assignment> assign(const std::vector<const Applicant*>& no
     if (joins.back()->hosts_server) server_node = peer(node_rank);
   }
   const std::vector<NodeShare> shares = share_gpus(joins);
+  const std::vector<std::optional<int>> neighbours = find_neighbours(nodes);
 
   std::vector<protocol::Assignment> assignments;
   std::map<std::string, int> role_sizes;
@@ -68,7 +85,10 @@ std::vector<protocol::Assignment> assign(const std::vector<const Applicant*>& no
                            .own_address = address_of(*nodes[node_rank], server.own),
                            .gpu_share = shares[node_rank].gpus,
                            .server_node = server_node});
-    if (count > 1) assignments.back().neighbour = peer((node_rank + 1) % count);
+    if (const std::optional<int> neighbour = neighbours[node_rank]) {
+      assignments.back().neighbour = peer(*neighbour);
+      assignments.back().neighbour_addresses = joins[*neighbour]->addresses;
+    }
     world_size += workers;
     role_size += workers;
   }

@@ -78,6 +78,9 @@ void Coordinator::on_message(Member& member, protocol::Message& message) {
           [&](protocol::Heartbeat beat) { send(member, beat); },
           [&](protocol::Bye) { lose(member, "gave up waiting for the rendezvous server"); },
           [&](protocol::Relay relay) { on_relay(member, relay.signal); },
+          [&](protocol::Ready) {
+            if (is_running && !inquest_) on_ready(member);
+          },
           [&](protocol::Stop stop) {
             if (!is_running) return;
             open_inquest(false).record_stop({stop.signal, node_rank, member.join.host, now_});

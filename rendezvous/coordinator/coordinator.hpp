@@ -71,6 +71,7 @@ class Coordinator {
     std::optional<LinkId> link;
     TimePoint last_heard;  // or when its link closed
     TimePoint joined_at;
+    bool is_ready = false;
     bool warned_of_silence = false;
     bool gone = false;  // lost, or said goodbye
     protocol::Assignment assignment;
@@ -89,6 +90,7 @@ class Coordinator {
   void withdraw(Member& member);
   void tend_lobby();
   void start();
+  void on_ready(Member& member);
 
   void on_message(Member& member, protocol::Message& message);
   void on_finished(Member& member, const std::vector<int>& ranks);
@@ -130,6 +132,7 @@ class Coordinator {
 
   std::vector<Member*> nodes_;  // by node rank, once the job has started
   TimePoint started_at_;
+  int ready_nodes_ = 0;
   int finished_nodes_ = 0;
   TimePoint straggler_notice_ = never;
   bool any_rank_finished_ = false;

@@ -1,6 +1,7 @@
 // The coordinator up to the start of the job: who gets in, and how long the others wait.
 
 #include <algorithm>
+#include <utility>
 
 #include "rendezvous/coordinator/admission.hpp"
 #include "rendezvous/coordinator/assignments.hpp"
@@ -162,6 +163,15 @@ void Coordinator::start() {
     member.assignment = std::move(assignment);
     nodes_.push_back(&member);
     send(member, member.assignment);
+  }
+}
+
+// No worker starts before every node has passed its checks and node 0 serves the store.
+void Coordinator::on_ready(Member& member) {
+  if (!std::exchange(member.is_ready, true)) {
+    if (++ready_nodes_ == std::ssize(nodes_)) broadcast(protocol::Start{});
+  } else if (ready_nodes_ == std::ssize(nodes_)) {
+    send(member, protocol::Start{});
   }
 }
 

@@ -75,6 +75,7 @@ Cause Lobby::timeout_cause(Duration waited) const {
       "start ddprun on every node (under Slurm, through srun) with the same endpoint, and check "
       "that they can reach it; --join-timeout waits longer");
   std::vector<std::string> hosts;
+  hosts.reserve(present_.size());
   for (const auto& [token, applicant] : present_) hosts.push_back(applicant->join.host);
   std::ranges::sort(hosts, natural_less);
   if (hosts.size() > most_hosts) {

@@ -38,6 +38,31 @@ bool is_loopback(std::string_view address) {
                               address.find_first_not_of("0123456789.") == std::string_view::npos);
 }
 
+bool is_link_local(std::string_view address) {
+  return address.starts_with("169.254.") || address.starts_with("fe80:");
+}
+
+std::string numeric_text(const sockaddr& address) {
+  if (address.sa_family != AF_INET && address.sa_family != AF_INET6) return {};
+  const socklen_t size = address.sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(&address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+// Connecting a datagram socket only picks a route.
+std::string source_for(const std::string& address) {
+  AddressList list;
+  if (look_up(address, AI_NUMERICHOST, list) != 0) return {};
+  const UniqueFd probe(socket(list->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  sockaddr_storage storage{};
+  auto* const source = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof(storage);
+  const bool has_route = connect(probe.get(), list->ai_addr, list->ai_addrlen) == 0 &&
+                         getsockname(probe.get(), source, &size) == 0;
+  return has_route ? numeric_text(*source) : "";
+}
+
 bool is_local(const std::string& address) {
   AddressList list;
   if (look_up(address, AI_NUMERICHOST, list) != 0) return false;
@@ -51,11 +76,9 @@ Resolution resolve(const std::string& host) {
     return {.error = gai_strerror(status)};
   Resolution resolution;
   for (const addrinfo* entry = list.get(); entry != nullptr; entry = entry->ai_next) {
-    std::array<char, NI_MAXHOST> text{};
-    if (getnameinfo(entry->ai_addr, entry->ai_addrlen, text.data(), text.size(), nullptr, 0,
-                    NI_NUMERICHOST) == 0 &&
-        std::ranges::count(resolution.addresses, text.data()) == 0) {
-      resolution.addresses.emplace_back(text.data());
+    std::string text = numeric_text(*entry->ai_addr);
+    if (!text.empty() && std::ranges::count(resolution.addresses, text) == 0) {
+      resolution.addresses.push_back(std::move(text));
     }
   }
   return resolution;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/socket.h>
+
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,7 +17,14 @@ struct Endpoint {
   std::string text() const;
 };
 
+// Empty unless it is IPv4 or IPv6.
+std::string numeric_text(const sockaddr& address);
+
 bool is_loopback(std::string_view address);
+bool is_link_local(std::string_view address);
+
+// The address that this machine would send from; empty if there is no route. Nothing is sent.
+std::string source_for(const std::string& address);
 
 // Whether this machine owns the address.
 bool is_local(const std::string& address);

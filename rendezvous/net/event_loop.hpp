@@ -10,7 +10,7 @@
 #include "rendezvous/protocol/time.hpp"
 
 namespace boost::asio {
-class io_context;
+class io_context;  // NOLINT(readability-identifier-naming): the name is Asio's
 }
 
 namespace ddprun::net {

@@ -32,8 +32,8 @@ BOOST_DESCRIBE_STRUCT(NodeRange, (), (min, max))
 BOOST_DESCRIBE_STRUCT(Timeouts, (), (join, last_call, node, shutdown, teardown, stall_warn))
 BOOST_DESCRIBE_STRUCT(Join, (),
                       (token, host, nodes, node_rank, node_rank_is_hint, workers, gpus, role,
-                       dialed_address, advertised_address, store_port, probe_port, timeouts,
-                       hosts_server, resuming, seeking_rival, fault))
+                       dialed_address, advertised_address, addresses, store_port, probe_port,
+                       timeouts, hosts_server, resuming, seeking_rival, fault))
 BOOST_DESCRIBE_STRUCT(Alarm, (), (settle))
 BOOST_DESCRIBE_STRUCT(Evidence, (), (workers))
 BOOST_DESCRIBE_STRUCT(Fault, (), (cause))
@@ -46,7 +46,7 @@ BOOST_DESCRIBE_STRUCT(GpuShare, (), (positions, workers_wanting))
 BOOST_DESCRIBE_STRUCT(Assignment, (),
                       (node_rank, node_count, first_rank, workers, world_size, role_first_rank,
                        role_world_size, master_address, master_port, own_address, gpu_share,
-                       server_node, neighbour))
+                       server_node, neighbour, neighbour_addresses))
 BOOST_DESCRIBE_STRUCT(Gather, (), (settle, verdict_within))
 BOOST_DESCRIBE_STRUCT(Notice, (), (text))
 BOOST_DESCRIBE_STRUCT(Posting, (), (rank, key, value))
@@ -63,9 +63,10 @@ namespace {
 using Json = nlohmann::json;
 
 // In the order of the variants' alternatives.
-constexpr auto message_types = std::to_array<std::string_view>(
-    {"join", "alarm", "evidence", "fault", "finished", "stop", "lookup", "bye", "waiting",
-     "assignment", "gather", "notice", "verdict", "heartbeat", "posting", "relay"});
+constexpr auto message_types =
+    std::to_array<std::string_view>({"join", "alarm", "evidence", "fault", "finished", "stop",
+                                     "lookup", "bye", "waiting", "assignment", "gather", "notice",
+                                     "verdict", "heartbeat", "posting", "relay", "ready", "start"});
 constexpr auto worker_message_types = std::to_array<std::string_view>(
     {"hello", "failing", "leaving", "question", "answer", "lookup", "posting"});
 static_assert(message_types.size() == std::variant_size_v<Message>);

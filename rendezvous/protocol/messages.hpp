@@ -17,6 +17,7 @@ namespace ddprun::protocol {
 
 inline constexpr int max_nodes = 1'000'000;
 inline constexpr int max_workers_per_node = 1024;
+inline constexpr std::size_t max_addresses = 32;
 inline constexpr std::size_t max_posting_key_bytes = 256;
 inline constexpr std::size_t max_posting_hex_bytes = std::size_t{512} << 10;
 
@@ -47,9 +48,10 @@ struct Join {
   std::optional<int> workers;      // absent: one for each GPU
   std::vector<std::string> gpus;   // names that are equal exactly when the GPU is the same
   std::string role;
-  std::string dialed_address;      // the server as this agent reaches it
-  std::string advertised_address;  // --local-addr
-  int store_port = 0;              // MASTER_PORT, should this become node 0
+  std::string dialed_address;          // the server as this agent reaches it
+  std::string advertised_address;      // --local-addr
+  std::vector<std::string> addresses;  // at which other machines might reach it
+  int store_port = 0;                  // MASTER_PORT, should this become node 0
   int probe_port = 0;
   Timeouts timeouts;  // `join` is what is left of it
   bool hosts_server = false;
@@ -57,6 +59,9 @@ struct Join {
   bool seeking_rival = false;  // a node 0 that asks whether the endpoint leads to itself
   std::optional<Cause> fault;  // why this node cannot take part
 };
+
+// The node has passed its checks.
+struct Ready {};
 
 struct Alarm {
   bool settle = false;  // other ranks may be about to fail in the same way
@@ -118,8 +123,12 @@ struct Assignment {
   std::string own_address;  // this node as its peers reach it
   GpuShare gpu_share;
   std::optional<Peer> server_node;
-  std::optional<Peer> neighbour;  // the node whose ephemeral port this one tests
+  std::optional<Peer> neighbour;  // the next node on another machine, to test the network against
+  std::vector<std::string> neighbour_addresses;
 };
+
+// Every node is ready.
+struct Start {};
 
 struct Gather {
   bool settle = false;
@@ -146,8 +155,9 @@ struct Relay {
   int signal = 0;
 };
 
-using Message = std::variant<Join, Alarm, Evidence, Fault, Finished, Stop, Lookup, Bye, Waiting,
-                             Assignment, Gather, Notice, Verdict, Heartbeat, Posting, Relay>;
+using Message =
+    std::variant<Join, Alarm, Evidence, Fault, Finished, Stop, Lookup, Bye, Waiting, Assignment,
+                 Gather, Notice, Verdict, Heartbeat, Posting, Relay, Ready, Start>;
 
 struct Envelope {
   std::string job_id;

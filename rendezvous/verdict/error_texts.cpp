@@ -78,6 +78,7 @@ constexpr auto table = std::to_array<ErrorText>({
     {"server socket has failed to listen", cause,
      "the port is taken; a program that binds MASTER_PORT itself needs --store worker"},
     {"eaddrinuse", cause, "a program that binds MASTER_PORT itself needs --store worker"},
+    {"address already in use", cause, "if that port is MASTER_PORT, use --store worker"},
     {"is killed by signal: bus error", cause, enlarge_shm},
     {"unexpected bus error encountered in worker", cause, enlarge_shm},
     {"caught signal 7 (bus error", cause, enlarge_shm},

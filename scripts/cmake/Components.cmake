@@ -9,6 +9,10 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 # The build tree has the layout of an installation, so programs find their parts in one way.
 set(DDPRUN_LIBEXEC libexec/ddprun)
 set(DDPRUN_LIB lib/ddprun)
+# pip unpacks a wheel's data folder at the root of the environment.
+if(SKBUILD)
+  set(DDPRUN_ROOT "${SKBUILD_DATA_DIR}/")
+endif()
 
 find_program(DDPRUN_CCACHE ccache)
 if(DDPRUN_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
@@ -48,6 +52,25 @@ function(ddprun_expose_headers target folder)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${folder}" "${root}/${folder}" SYMBOLIC)
   target_include_directories(${target} PUBLIC "${root}")
   target_link_libraries(${target} PUBLIC ddprun_settings)
+endfunction()
+
+# With CMAKE_UNITY_BUILD, each folder's sources are compiled as one, which saves the sanitizers, the
+# linter and the wheel most of their time. Private names must therefore differ within a folder.
+function(ddprun_unify_by_folder directory)
+  get_directory_property(targets DIRECTORY "${directory}" BUILDSYSTEM_TARGETS)
+  foreach(target ${targets})
+    set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+    get_target_property(sources ${target} SOURCES)
+    foreach(source ${sources})
+      cmake_path(GET source PARENT_PATH folder)
+      string(MAKE_C_IDENTIFIER "in_${folder}" group)
+      set_source_files_properties("${directory}/${source}" DIRECTORY "${directory}" PROPERTIES UNITY_GROUP ${group})
+    endforeach()
+  endforeach()
+  get_directory_property(children DIRECTORY "${directory}" SUBDIRECTORIES)
+  foreach(child ${children})
+    ddprun_unify_by_folder("${child}")
+  endforeach()
 endfunction()
 
 function(ddprun_leave_out what why)

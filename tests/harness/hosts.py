@@ -6,6 +6,7 @@ They live in a user namespace, so they need no privileges and can reach nothing 
 import subprocess
 
 from harness.paths import NFT
+from harness.processes import wait_until
 
 
 def why_unavailable():
@@ -57,6 +58,7 @@ class Host(Namespace):
         suffix = "/64 dev eth0 nodad" if ipv6 else "/24 dev eth0"
         self.ip("link set lo up", f"address add {self.ip_address}{suffix}", "link set eth0 up")
         self.run("hostname", name)
+        self.wait_until_running("eth0")
         self.hosts_file = network.directory / f"hosts-{number}"
         self.know_names()
         self.run("mount", "--bind", self.hosts_file, "/etc/hosts")
@@ -65,6 +67,20 @@ class Host(Namespace):
         """By default a host knows only its own name, as 127.0.1.1, like a fresh Ubuntu."""
         lines = lines or [f"127.0.1.1 {self.name}"]
         self.hosts_file.write_text("\n".join(["127.0.0.1 localhost", *lines, ""]))
+
+    def add_dead_end(self, name, address):
+        """A running interface with nothing behind it."""
+        other_end = f"x{name}"
+        self.ip(
+            f"link add {name} type veth peer name {other_end}",
+            f"link set {other_end} addrgenmode none up",
+            f"address add {address} dev {name}",
+            f"link set {name} up",
+        )
+        self.wait_until_running(name)
+
+    def wait_until_running(self, name):
+        wait_until(lambda: "state UP" in self.output("ip", "link", "show", name), f"{name} to run")
 
     def filter_input(self, *rules):
         """Replaces the host's firewall. With no rules, everything passes."""

@@ -1,6 +1,7 @@
 """Usage errors, and how PROGRAM is found."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -118,3 +119,43 @@ def test_help_fits_a_screen(ddprun):
     assert max(map(len, lines)) <= 80
     assert "Examples:" in lines
     assert "--teardown-timeout SECONDS" in ddprun.run("--help-all").stdout
+
+
+def test_dry_run_shows_the_plan_and_its_sources_and_starts_nothing(ddprun, tmp_path):
+    flags = [
+        "--dry-run",
+        "--nnodes",
+        2,
+        "--rdzv-conf",
+        "timeout=70",
+        "--virtual-local-rank",
+        "-t",
+        3,
+    ]
+    env = {"PET_MASTER_ADDR": "gpu01", "PET_NODE_RANK": 1, "CUDA_VISIBLE_DEVICES": "3,1"}
+    node = ddprun.run(*flags, "touch", "it's", env=env)
+    rows = {
+        name: [value, source]
+        for name, source, value, *_ in (
+            re.split(r"  +", line)
+            for line in node.stdout.splitlines()
+            if not line.startswith("ddprun:")
+        )
+    }
+    assert rows["command"][0].endswith("/touch 'it'\\''s'")
+    assert rows["nnodes"] == ["2", "--nnodes"]
+    assert rows["node-rank"] == ["1", "PET_NODE_RANK"]
+    assert rows["rdzv-endpoint"] == ["gpu01:29500, hosted elsewhere", "PET_MASTER_ADDR"]
+    assert rows["nproc-per-node"] == ["2", "default"]
+    assert rows["gpu-visibility"] == ["own", "--virtual-local-rank"]
+    assert rows["local rank 1"] == ["GPU 1", "CUDA_VISIBLE_DEVICES"]
+    assert rows["join-timeout"] == ["1m 10s", "--rdzv-conf"]
+    assert rows["tee"] == ["3", "--tee"]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_dry_run_says_what_would_fail(ddprun):
+    assert (
+        "would fail: 'nothing' was not found"
+        in ddprun.run("--dry-run", "nothing", exit_code=127).stdout
+    )

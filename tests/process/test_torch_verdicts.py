@@ -111,9 +111,7 @@ def test_a_killed_agent_is_the_cause_and_its_victims_are_not(ddprun):
 
 def test_a_cut_is_a_lost_node_as_soon_as_workers_fail_too(ddprun, network):
     hosts = network.add("gpu01", "gpu02")
-    job = ddprun.job(
-        FAULTS, "--timeout", 3, workers=1, hosts=hosts, env={"GLOO_SOCKET_IFNAME": "eth0"}
-    )
+    job = ddprun.job(FAULTS, "--timeout", 3, workers=1, hosts=hosts)
     job.ready(1)
     hosts[1].filter_input("drop")
     for node, other in zip(job.nodes, ("gpu02", "gpu01")):

@@ -123,7 +123,15 @@ class Cluster {
     const auto carry_out = Overloaded{
         [&](Send& send) { send_to_server(node, std::move(send.message)); },
         [&](Redial) { disconnect(node); },
-        [&](const StartWorkers& start) { start_workers(node, start.assignment); },
+        [&](Prepare& prepare) {
+          outcome_.nodes[node].assignment = std::move(prepare.assignment);
+          tell(node, timeline_.now() + dice_.between(0s, 3 * scenario_.longest_delay), Prepared{});
+          if (node != 0 && dice_.one_in(20)) {
+            timeline_.after(dice_.between(0s, 6 * scenario_.longest_delay),
+                            [this, node] { reset(node); });
+          }
+        },
+        [&](StartWorkers) { start_workers(node); },
         [&](Examine examine) { workers_.examine(node, examine.settle); },
         [&](AskToEnd ask) { workers_.ask_to_end(node, ask.signal); },
         [&](Sweep) { workers_.sweep(node); },
@@ -175,8 +183,7 @@ class Cluster {
     });
   }
 
-  void start_workers(int node, const protocol::Assignment& assignment) {
-    outcome_.nodes[node].assignment = assignment;
+  void start_workers(int node) {
     workers_.start(node);
     for (const Nuisance& nuisance : scenario_.nuisances) {
       if (nuisance.node == node) timeline_.after(nuisance.at, [&, this] { bother(nuisance); });
@@ -189,14 +196,16 @@ class Cluster {
     const Gap gap{timeline_.now(), timeline_.now() + nuisance.length};
     if (nuisance.kind == Nuisance::Kind::blip) node.unreachable = gap;
     if (nuisance.kind == Nuisance::Kind::starvation) node.starved = gap;
-    if (nuisance.kind != Nuisance::Kind::reset || !node.link) return;
+    if (nuisance.kind == Nuisance::Kind::reset) reset(nuisance.node);
+  }
 
+  void reset(int node) {
+    const std::optional<LinkId> link = std::exchange(nodes_[node].link, std::nullopt);
+    if (!link) return;
     // The server may not hear of it before the agent is back.
-    const LinkId id = *node.link;
-    if (dice_.one_in(2)) transmit(id, 0, [this, id] { on_closed_by_agent(id); }, false);
-    links_[id].is_broken = true;
-    node.link.reset();
-    disconnect(nuisance.node);
+    if (dice_.one_in(2)) transmit(*link, 0, [this, id = *link] { on_closed_by_agent(id); }, false);
+    links_[*link].is_broken = true;
+    disconnect(node);
   }
 
   void strike(int node) {

@@ -70,6 +70,15 @@ Status nvmlDeviceGetUUID(Device* device, char* uuid, unsigned length) {
   return success;
 }
 
+// GPU N is at 0000:1N:00.0.
+Status nvmlDeviceGetPciInfo_v3(Device* device, unsigned* info) {
+  constexpr int bus_word = 5;
+  constexpr std::size_t info_bytes = 68;
+  std::memset(info, 0, info_bytes);
+  info[bus_word] = 0x10 + (device - gpus.data());
+  return success;
+}
+
 Status nvmlDeviceGetMigMode(Device* device, unsigned* current, unsigned* pending) {
   *current = *pending = device->instances.empty() ? 0 : 1;
   return success;

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "agent/network/interface_choice.hpp"
+#include "rendezvous/protocol/messages.hpp"
+
+namespace ddprun {
+
+// The addresses at which other machines might reach this one.
+std::vector<std::string> outward_addresses();
+
+struct NetworkSurvey {
+  NetworkFacts facts;
+  std::vector<std::string> neighbour_addresses;  // where to try its port
+};
+
+// May block: --local-addr may be a name, and nccl.conf may be in a home on NFS.
+NetworkSurvey survey_network(const protocol::Assignment& assignment);
+
+}  // namespace ddprun

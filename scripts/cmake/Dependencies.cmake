@@ -1,0 +1,25 @@
+# Finds the libraries that every build needs, and names all that are missing in one message.
+
+find_package(Threads REQUIRED)
+
+macro(ddprun_require name version debian_package conda_package)
+  find_package(${name} ${version} CONFIG QUIET)
+  if(NOT ${name}_FOUND)
+    list(APPEND missing "${name} ${version}")
+    string(APPEND debian_packages " ${debian_package}")
+    string(APPEND conda_packages " ${conda_package}")
+  endif()
+endmacro()
+
+ddprun_require(Boost 1.81 libboost-dev libboost-devel)
+ddprun_require(CLI11 2.1 libcli11-dev cli11)
+ddprun_require(fmt 9 libfmt-dev fmt)
+ddprun_require(nlohmann_json 3.11 nlohmann-json3-dev nlohmann_json)
+
+if(missing)
+  list(JOIN missing ", " missing)
+  string(REPLACE libboost-dev "libboost-dev (libboost1.81-dev on Debian 12)" debian_packages "${debian_packages}")
+  message(FATAL_ERROR "ddprun needs these, or newer: ${missing}. Install them with one of\n"
+                      "  apt-get install${debian_packages}\n"
+                      "  conda install -c conda-forge${conda_packages}")
+endif()

@@ -1,0 +1,50 @@
+"""A real terminal: one tmux pane, on a server of the test's own."""
+
+import shlex
+import subprocess
+import uuid
+
+from harness.processes import wait_until
+
+
+class Terminal:
+    def __init__(self, launcher, command, columns=100):
+        self._tmux = [
+            "tmux",
+            "-u",
+            "-f",
+            "/dev/null",
+            "-S",
+            launcher.scratch / uuid.uuid4().hex[:8],
+        ]
+        script = f'{shlex.join(map(str, command))}; echo "exit code $?"; exec cat'
+        pane = ["new-session", "-x", columns, "-y", 50, "bash", "-c", f"trap : INT; {script}"]
+        # With -D the server stays in the foreground, as our child.
+        self._server = launcher.spawn([*self._tmux, "-D"], env={"TMUX": None, "LC_ALL": "C.UTF-8"})
+        wait_until(self._tmux[-1].exists, "tmux to listen")
+        start = launcher.spawn([*self._tmux, pane[0], "-d", *pane[1:]])
+        assert start.wait() == 0, start
+        self._launcher = launcher
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._server.process.terminate()
+        self._server.wait()
+        wait_until(lambda: not self._launcher.survivors(), "the pane's processes to end")
+
+    def tmux(self, *words):
+        return subprocess.check_output([*self._tmux, *map(str, words)], text=True)
+
+    def lines(self, colours=False):
+        return self.tmux("capture-pane", "-p", *["-e"] * colours).rstrip().splitlines()
+
+    def wait_for(self, text):
+        try:
+            wait_until(lambda: text in "\n".join(self.lines()), repr(text))
+        except AssertionError as error:
+            raise AssertionError("\n".join([str(error), *self.lines()])) from None
+
+    def type(self, *keys):
+        self.tmux("send-keys", *keys)

@@ -1,0 +1,129 @@
+"""Each way to install ddprun, tried outside the checkout."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from harness.paths import BUILD, DDPRUN, PYTHON, ROOT, WORKERS
+from harness.processes import Job, free_port
+from harness.terminal import Terminal
+
+BUILDING = 1500
+
+
+def run(*command, **options):
+    done = subprocess.run(
+        [*map(str, command)], capture_output=True, text=True, timeout=BUILDING, **options
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def check_installation(ddprun, prefix):
+    program = prefix / "bin" / "ddprun"
+    assert program.read_bytes().startswith(b"\x7fELF")
+    for binary in [program, *prefix.glob("lib/ddprun/*"), prefix / "libexec/ddprun/train"]:
+        assert str(ROOT) not in run("ldd", binary)
+    for pattern in ("man/man1/ddprun.1*", "bash-completion/completions/ddprun", "zsh/*/_ddprun"):
+        assert list(prefix.glob(f"share/{pattern}")), pattern
+
+    command = [program, "--nnodes", 2, "--nproc-per-node", 4, "--master-port", free_port()]
+    job = Job([ddprun.spawn([*command, "train", "--steps", 60]) for _ in range(2)])
+    assert [node.wait() for node in job.nodes] == [0, 0], job
+    assert float(*re.findall(r"^test accuracy (\S+)", job[0].stdout + job[1].stdout, re.M)) > 0.6
+
+    # Only the hook knows which interpreter lacked the module.
+    hooked = ddprun.spawn([program, ddprun.script("missing.py", "import no_such_module\n")])
+    assert hooked.wait() == 1
+    assert "advice: install it for /" in hooked.verdict
+
+
+def test_cmake_install(ddprun, tmp_path):
+    run("cmake", "--install", BUILD, "--prefix", tmp_path / "prefix")
+    check_installation(ddprun, (tmp_path / "prefix").rename(tmp_path / "moved since"))
+
+
+def test_the_debian_package(ddprun, tmp_path):
+    run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path, cwd=tmp_path)
+    (package,) = tmp_path.glob("ddprun_*.deb")
+    assert {"libc6", "libgloo0"} <= set(run("dpkg-deb", "--field", package, "Depends").split())
+    root = tmp_path / "root"
+    (root / "var/lib/dpkg").mkdir(parents=True)
+    options = ["--force-depends", "--force-not-root", "--force-bad-path", "--log=/dev/null"]
+    run("dpkg", f"--root={root}", *options, "--unpack", package)
+    check_installation(ddprun, root / "usr")
+
+
+def test_pip_installs_a_wheel_and_a_git_url(ddprun, tmp_path):
+    source = tmp_path / "source"
+    for name in run("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT).split("\0"):
+        if (ROOT / name).is_file():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(ROOT / name, source / name)
+    author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init"], ["add", "."], [*author, "commit", "-m", "As checked out"]):
+        run("git", *words, cwd=source)
+
+    # With relative paths, ccache spares the second build.
+    env = ddprun.environment | {
+        "CCACHE_BASEDIR": "/",
+        "CCACHE_NOHASHDIR": "1",
+        "SKBUILD_BUILD_DIR": "build",
+    }
+    run(PYTHON, "-m", "pip", "wheel", "--wheel-dir", tmp_path, source, env=env)
+    (wheel,) = tmp_path.glob("ddprun-*-py3-none-linux_*.whl")
+    shutil.rmtree(source / "build")
+
+    for name, origin in (("from-wheel", wheel), ("from-git", f"git+{source.as_uri()}")):
+        prefix = tmp_path / name
+        run(PYTHON, "-m", "venv", prefix)
+        run(prefix / "bin/pip", "install", "--no-cache-dir", origin, env=env)
+        check_installation(ddprun, prefix)
+
+        needed = re.findall(
+            r"NEEDED.*\[(.*?)[.-]", run("readelf", "--dynamic", prefix / "bin/ddprun")
+        )
+        assert {"libc"} <= set(needed) <= {"libc", "libm", "libdl", "libpthread", "ld"}
+        node = ddprun.spawn(
+            [prefix / "bin/ddprun", WORKERS / "show_environment.py"], env={"PYTHON_EXEC": None}
+        )
+        assert node.wait() == 0
+        assert node.json_lines()[0]["python"] == str(prefix / "bin/python")
+        run(prefix / "bin/pip", "uninstall", "--yes", "ddprun")
+        assert [path for path in prefix.rglob("*ddprun*") if path.is_file()] == []
+
+
+def test_the_man_page_renders_cleanly_and_has_every_option():
+    page = BUILD / "share/man/man1/ddprun.1"
+    done = subprocess.run(
+        ["groff", "-man", "-ww", "-Tascii", "-P-cbou", page], capture_output=True, text=True
+    )
+    assert done.stderr == ""
+    options = re.findall(r"^  (?:-., )?(--[a-z-]+)", run(DDPRUN, "--help-all"), re.M)
+    assert len(options) > 40
+    assert [option for option in options if option not in done.stdout] == []
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh"])
+def test_completion(ddprun, shell):
+    (ddprun.directory / "my_script.py").touch()
+    setup = {
+        "bash": f"PS1='> '; source '{BUILD}/share/bash-completion/completions/ddprun'",
+        "zsh": f"PS1='> '; fpath+=('{BUILD}/share/zsh/site-functions'); autoload compinit; compinit -uD",
+    }
+    with Terminal(
+        ddprun, ["env", "HISTFILE=/dev/null", shell, "--norc" if shell == "bash" else "-f"]
+    ) as terminal:
+        terminal.type(f"{setup[shell]}; echo set$((1))", "Enter")
+        terminal.wait_for("set1")
+        for typed, completed in [
+            ("--nproc", "--nproc-per-node"),
+            ("--label al", "--label always"),
+            ("--device=cp", "--device=cpu"),
+            ("--rdzv-endpoint a:1 --standalone --tee 3 --dry", "--tee 3 --dry-run"),
+            ("--nnodes 2 my_s", "--nnodes 2 my_script.py"),
+        ]:
+            terminal.type("C-u", f"ddprun {typed}", "Tab")
+            terminal.wait_for(completed)

@@ -1,0 +1,66 @@
+"""PyTorch's store, as the agent hosts it.
+
+DDPRUN_TEST_PYTHON names another interpreter for the workers, to try another PyTorch.
+"""
+
+import os
+import socket
+import struct
+
+import pytest
+
+from harness.paths import PYTHON, WORKERS
+from harness.processes import Job, free_port
+
+TORCH = {"PYTHON_EXEC": os.environ.get("DDPRUN_TEST_PYTHON", PYTHON)}
+
+
+@pytest.mark.parametrize("flags", [[], ["--rdzv-backend", "c10d"], ["--store", "worker"]])
+def test_a_job_runs_on_any_pytorch(ddprun, flags):
+    job = ddprun.job(*flags, WORKERS / "all_reduce.py", workers=1, env=TORCH)
+    job.agreed(0)
+    assert [row["total"] for node in job.nodes for row in node.json_lines()] == [3, 3]
+
+
+def test_the_store_outlives_rank_0_on_any_pytorch(ddprun):
+    common = ["--nnodes", 2, "--master-port", free_port(), "--nproc-per-node"]
+    script = WORKERS / "late_subgroup.py"
+    job = Job([ddprun.start(*common, n + 1, "--node-rank", n, script, env=TORCH) for n in (0, 1)])
+    job.agreed(0)
+    assert job[1].stdout.count("subgroup sum 3 ") == 2
+
+
+def test_the_real_client_gets_the_same_answers_as_from_pytorchs_own_server(ddprun):
+    node = ddprun.run(WORKERS / "store_client.py", env=TORCH)
+    assert node.stdout == (
+        "compared add append check compare_set delete_key get list_keys multi_get multi_set "
+        "num_keys queue_len queue_pop queue_push set wait\nwaits work\n"
+    )
+
+
+def test_with_store_worker_a_program_can_bind_master_port(ddprun):
+    script = ddprun.script(
+        "bind.py",
+        "import os, socket\n"
+        "if os.environ['RANK'] == '0':\n"
+        "    socket.create_server((os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])))\n"
+        "print(os.environ['TORCHELASTIC_USE_AGENT_STORE'])\n",
+    )
+    job = ddprun.job("--store", "worker", script, workers=1)
+    job.agreed(0)
+    assert [node.stdout for node in job.nodes] == ["False\n"] * 2
+    assert "--store worker" in ddprun.job(script, workers=1).agreed(1, rank=0)["cause"]["advice"]
+
+
+@pytest.mark.parametrize(
+    ("request_bytes", "message"),
+    [(b"\x63", "opcode 99 is unknown"), (b"\x03" + struct.pack("=Q", 2**60), "over the limit")],
+)
+def test_a_request_that_cannot_be_served_is_explained(ddprun, tmp_path, request_bytes, message):
+    node = ddprun.start("sh", "-c", "echo port $MASTER_PORT; until [ -e go ]; do sleep 0.02; done")
+    with socket.create_connection(("127.0.0.1", int(*node.wait_for(r"^port (\d+)")))) as client:
+        client.sendall(b"\x00" + struct.pack("=I", 0x3C85F7CE) + request_bytes)
+        assert client.recv(1) == b""
+    node.wait_for(f"{message}.*--store worker")
+    (tmp_path / "go").touch()
+    assert node.wait() == 0
