@@ -24,6 +24,7 @@ ddprun_add_test(unit_tests
   unit/coordinator_test.cpp
   unit/devices_test.cpp
   unit/evidence_test.cpp
+  unit/host_test.cpp
   unit/output_test.cpp
   unit/protocol_test.cpp
   unit/store_test.cpp

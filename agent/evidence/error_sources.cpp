@@ -11,7 +11,6 @@
 namespace ddprun {
 namespace {
 
-using Lines = std::span<const std::string>;
 
 constexpr std::string_view traceback_header = "Traceback (most recent call last):";
 // What may follow an error and still leave it the last word: warnings printed at exit.
@@ -37,7 +36,7 @@ struct Traceback {
   bool follows_another = false;
 };
 
-std::vector<Traceback> split_tracebacks(Lines lines) {
+std::vector<Traceback> split_tracebacks(const std::vector<std::string>& lines) {
   std::vector<Traceback> tracebacks;
   bool is_linked = false;
   bool is_ignored = false;
@@ -89,7 +88,7 @@ std::optional<protocol::WorkerError> final_cpp_exception(const std::vector<std::
     std::erase(type, '\'');
     std::vector<std::string> message;
     for (const std::string& line :
-         Lines(lines).subspan(at + 1) | std::views::take(most_message_lines)) {
+         std::span(lines).subspan(at + 1) | std::views::take(most_message_lines)) {
       if (line.starts_with("Fatal Python error") || line.starts_with("frame #")) break;
       message.push_back(line);
     }

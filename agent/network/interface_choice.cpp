@@ -79,12 +79,16 @@ LibraryChoice choose_for_gloo(const NetworkFacts& facts) {
   if (facts.gloo_names.find_first_of("^=") != std::string::npos) {
     return refusal(facts, setting + " is in NCCL's syntax, but Gloo takes only names");
   }
-  const Names names = split(facts.gloo_names, ',');
-  for (const std::string& name : names) {
-    if (std::ranges::count(facts.interfaces, name, &net::Interface::name) == 0) {
+  Names names;
+  for (const std::string& name : split(facts.gloo_names, ',')) {
+    // Recent releases of Gloo take the first interface whose name begins with it.
+    const auto match = std::ranges::find_if(
+        facts.interfaces, [&](const net::Interface& each) { return each.name.starts_with(name); });
+    if (match == facts.interfaces.end()) {
       return refusal(
           facts, fmt::format("{} names '{}', but no such interface has an address", setting, name));
     }
+    names.push_back(match->name);
   }
   return check_reach(facts, names, setting);
 }

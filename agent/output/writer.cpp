@@ -114,7 +114,8 @@ void Writer::write(const std::shared_ptr<Destination>& destination, std::string_
       queue.push_back({destination, {}});
     }
     queue.back().bytes.append(bytes);
-    if ((shared_->unwritten += bytes.size()) > capacity) shared_->full = true;
+    shared_->unwritten += bytes.size();
+    if (shared_->unwritten > capacity) shared_->full = true;
   }
   shared_->has_work.notify_one();
 }

@@ -8,6 +8,8 @@
 namespace ddprun {
 namespace {
 
+namespace rows {
+
 using enum TextClass;
 
 constexpr std::string_view enlarge_shm =
@@ -182,6 +184,8 @@ constexpr auto table = std::to_array<ErrorText>({
     {"destroy_process_group() was not called before program exit", noise, harmless},
 });
 
+}  // namespace rows
+
 bool matches(std::string_view pattern, std::string_view text) {
   constexpr std::string_view gap = "...";
   while (true) {
@@ -196,11 +200,11 @@ bool matches(std::string_view pattern, std::string_view text) {
 
 }  // namespace
 
-std::span<const ErrorText> error_texts() { return table; }
+std::span<const ErrorText> error_texts() { return rows::table; }
 
 const ErrorText* classify_error_text(std::string_view text) {
   const std::string lower = lowercase(text);
-  for (const ErrorText& row : table) {
+  for (const ErrorText& row : rows::table) {
     if (matches(row.pattern, lower)) return &row;
   }
   return nullptr;

@@ -36,7 +36,9 @@ def test_the_headline_command_trains_fashion_mnist(ddprun, network):
     assert accuracy(first) >= 0.85
     assert second.stdout == ""
     assert "only this machine can reach" in second.stderr
-    assert len(second.stderr.splitlines()) == 3, second
+    warnings = int(len(os.sched_getaffinity(0)) < 4)
+    assert second.stderr.count("for 4 workers") == warnings
+    assert len(second.stderr.splitlines()) == 3 + warnings, second
 
 
 def test_a_short_run_crosses_two_hosts(ddprun, network):

@@ -127,6 +127,21 @@ TEST_CASE("the master address is node 0's as its peers reach it") {
   CHECK(first.own_address == "10.0.0.1");
 }
 
+TEST_CASE("each node tests the network against the next one on another machine") {
+  const auto neighbours = [](const std::vector<std::string>& addresses) {
+    std::vector<Applicant> nodes;
+    nodes.reserve(addresses.size());
+    for (const std::string& address : addresses) nodes.push_back({{}, {address, "10.0.0.1"}});
+    std::vector<int> found;
+    for (const Assignment& node : assignments_of(nodes)) {
+      found.push_back(node.neighbour ? node.neighbour->node_rank : -1);
+    }
+    return found;
+  };
+  CHECK(neighbours({"", "127.0.0.1", "10.0.0.1"}) == std::vector{-1, -1, -1});
+  CHECK(neighbours({"", "10.0.0.2", "10.0.0.2", "10.0.0.1"}) == std::vector{1, 3, 3, 1});
+}
+
 TEST_CASE("roles count their own ranks") {
   std::vector<Applicant> nodes{{join_of(0, 3)}, {join_of(1, 3)}, {join_of(2, 3)}};
   nodes[1].join.role = "reader";

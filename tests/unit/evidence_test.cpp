@@ -21,7 +21,7 @@ const Lines traceback{"[rank3]: Traceback (most recent call last):",
                       "[rank3]:   File \"train.py\", line 1, in <module>",
                       "[rank3]: ValueError: bad batch"};
 
-WorkerFacts exited(int code, int signal, Lines stderr_lines, Duration silence = 0s) {
+WorkerFacts ended_with(int code, int signal, Lines stderr_lines, Duration silence = 0s) {
   return {.pid = 42,
           .exit = ExitStatus{code, signal, now},
           .err = {std::move(stderr_lines), now - silence}};
@@ -71,7 +71,7 @@ TEST_CASE("SIGKILL is explained by the memory counters of either cgroup version"
     const Machine machine(is_v1);
     const MemoryCounters before = machine.after(2, 5);
     const auto explained = [&](int kills, int limit_hits) {
-      return report_of(exited(0, SIGKILL, {}),
+      return report_of(ended_with(0, SIGKILL, {}),
                        {oom_kill_between(before, machine.after(kills, limit_hits))});
     };
     CHECK(explained(2, 9).finding == Finding::crashed);
@@ -105,17 +105,17 @@ TEST_CASE("a process's name cannot confuse its state") {
 }
 
 TEST_CASE("a traceback on stderr explains an exit only if it fits") {
-  CHECK(report_of(exited(1, 0, traceback)).summary == "ValueError: bad batch");
-  CHECK(report_of(exited(1, 0, traceback)).finding == Finding::raised);
-  CHECK(report_of(exited(1, 0, traceback, 5min)).finding == Finding::exited);
-  CHECK(report_of(exited(3, 0, traceback)).finding == Finding::exited);
-  CHECK(report_of(exited(0, 0, traceback)).finding == Finding::finished);
+  CHECK(report_of(ended_with(1, 0, traceback)).summary == "ValueError: bad batch");
+  CHECK(report_of(ended_with(1, 0, traceback)).finding == Finding::raised);
+  CHECK(report_of(ended_with(1, 0, traceback, 5min)).finding == Finding::exited);
+  CHECK(report_of(ended_with(3, 0, traceback)).finding == Finding::exited);
+  CHECK(report_of(ended_with(0, 0, traceback)).finding == Finding::finished);
   CHECK(!final_traceback(
       {"Exception in thread Thread-1:", traceback[0], traceback[1], traceback[2]}));
 }
 
 TEST_CASE("an error raised while handling a lost peer is still a lost peer") {
-  WorkerFacts facts = exited(1, 0, {});
+  WorkerFacts facts = ended_with(1, 0, {});
   facts.trainer = {.pid = 42,
                    .error = {{.summary = "OSError: cannot save",
                               .earlier = {"RuntimeError: Connection closed by peer"}}}};
@@ -125,7 +125,7 @@ TEST_CASE("an error raised while handling a lost peer is still a lost peer") {
 TEST_CASE("an abort is judged by the C++ exception behind it") {
   const auto aborted = [](const std::string& what) {
     return report_of(
-        exited(0, SIGABRT,
+        ended_with(0, SIGABRT,
                {"terminate called after throwing an instance of 'c10::DistBackendError'",
                 "  what():  " + what}));
   };
@@ -157,7 +157,7 @@ TEST_CASE("an error file is read in both its forms, and a broken one is ignored"
 TEST_CASE("the noisiest node's evidence fits one frame") {
   Dice dice(8);
   for (const int workers : {256, protocol::max_workers_per_node}) {
-    const WorkerReport noisy = report_of(exited(5, 0, Lines(40, std::string(2000, '"'))));
+    const WorkerReport noisy = report_of(ended_with(5, 0, Lines(40, std::string(2000, '"'))));
     protocol::Evidence evidence{std::vector(workers, noisy)};
     for (WorkerReport& report : evidence.workers)
       report.finding = static_cast<Finding>(dice.below(16));

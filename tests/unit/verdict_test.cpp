@@ -12,7 +12,7 @@ namespace {
 
 using enum Finding;
 
-const TimePoint now(1h);
+const TimePoint judged_at(1h);
 
 WorkerReport seen(Finding finding, Duration age = 0s, std::string summary = "an error") {
   const bool has_failed = finding >= not_started && finding != unwinding && finding != handling;
@@ -34,7 +34,7 @@ CaseFile file_of(std::vector<WorkerReport> reports) {
                           .first_rank = rank,
                           .worker_count = 1,
                           .status = NodeFile::Status::answered,
-                          .as_of = now,
+                          .as_of = judged_at,
                           .workers = {reports[rank]}});
   }
   return file;
@@ -105,7 +105,7 @@ TEST_CASE("a silent node is the cause only when no worker has a fault of its own
 
 TEST_CASE("a stop does not hide a failure that came before it") {
   CaseFile file = file_of({seen(raised, 3s), seen(running)});
-  file.stop = {.signal = SIGTERM, .node_rank = 1, .host = "gpu02", .at = now};
+  file.stop = {.signal = SIGTERM, .node_rank = 1, .host = "gpu02", .at = judged_at};
   CHECK(cause_of(file).kind == CauseKind::exception);
   file.nodes[0].workers[0].age = 10ms;
   CHECK(cause_of(file).kind == CauseKind::stopped);
