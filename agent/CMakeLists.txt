@@ -26,9 +26,14 @@ add_library(ddprun_agent STATIC
   process/keeper_channel.cpp
   process/keeper_main.cpp
   process/proc_fs.cpp
+  process/signals.cpp
   process/spawn.cpp
   process/sweep.cpp
+  process/tool.cpp
   process/training_process.cpp
+  tether/messages.cpp
+  tether/tether.cpp
+  workers/broadcast_watch.cpp
   workers/placeholders.cpp
   workers/polite_stop.cpp
   workers/worker.cpp
@@ -38,9 +43,9 @@ add_library(ddprun_agent STATIC
 ddprun_expose_headers(ddprun_agent agent)
 target_link_libraries(ddprun_agent
   PUBLIC ddprun_rendezvous
-  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+  PRIVATE Boost::headers nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
-foreach(file sitecustomize.py _ddprun_hook/__init__.py _ddprun_hook/describe.py)
+foreach(file sitecustomize.py _ddprun_hook/__init__.py _ddprun_hook/describe.py _ddprun_hook/slurm.py)
   configure_file(python_hook/${file} "${PROJECT_BINARY_DIR}/${DDPRUN_LIBEXEC}/python/${file}" COPYONLY)
   cmake_path(GET file PARENT_PATH folder)
   install(FILES python_hook/${file} DESTINATION "${DDPRUN_ROOT}${DDPRUN_LIBEXEC}/python/${folder}")

@@ -7,38 +7,25 @@
 #include <csignal>
 #include <deque>
 #include <tuple>
+#include <utility>
 
 #include "agent/host/resources.hpp"
 #include "agent/lifecycle/lifecycle.hpp"
 #include "agent/network/network_check.hpp"
+#include "agent/network/network_survey.hpp"
 #include "agent/network/node_ports.hpp"
 #include "agent/node_setup.hpp"
 #include "agent/output/terminal_modes.hpp"
+#include "agent/process/signals.hpp"
 #include "rendezvous/client/meeting_point.hpp"
+#include "rendezvous/net/blocked_signals.hpp"
+#include "rendezvous/protocol/timing.hpp"
+#include "rendezvous/verdict/causes.hpp"
 
 namespace ddprun {
 namespace {
 
 using namespace lifecycle;
-
-// How long a blocked stdout or stderr can keep ddprun from exiting after a failure or a signal.
-// After a success it waits for its reader, as any program does.
-constexpr Duration blocked_output = 2s;
-
-bool is_ignored(int signal) {
-  struct sigaction current{};
-  return sigaction(signal, nullptr, &current) == 0 && current.sa_handler == SIG_IGN;
-}
-
-// Signals that ddprun was started ignoring stay ignored, as under nohup.
-std::vector<int> signals_to_watch(const AgentConfig& config) {
-  std::vector<int> signals = config.stop_signals;
-  for (const int signal : {SIGUSR1, SIGUSR2, SIGWINCH}) {
-    if (std::ranges::count(signals, signal) == 0) signals.push_back(signal);
-  }
-  std::erase_if(signals, is_ignored);
-  return signals;
-}
 
 std::string server_name(const AgentConfig& config) {
   const bool is_node_zero = config.node_rank && !config.node_rank_is_hint && *config.node_rank != 0;
@@ -58,22 +45,26 @@ class Agent {
                  [this](Event event) { handle(std::move(event)); }),
         meeting_(loop_, config.meeting, junk_, meeting_handlers()),
         ports_(loop_, config, junk_, sayer()),
-        lifecycle_(completed_join(), server_name(config), Clock::now()),
-        signals_(loop_, signals_to_watch(config), [this](int signal) { on_signal(signal); }) {}
+        lifecycle_(completed_join(), server_name(config), Clock::now(),
+                   config.slurm.signals_everyone ? timing::scheduler_spread : 0s),
+        signals_(loop_, signals_to_watch(config.stop_signals),
+                 [this](int signal) { on_own_signal(signal); }) {
+    if (config.tether) {
+      tether_.emplace(loop_, console_, *config.tether, config.timeouts.node, tether_handlers());
+    }
+  }
 
   Verdict run() {
     // Only now, so that the keeper and the workers have not inherited it.
-    for (const int signal : {SIGPIPE, SIGXFSZ}) std::ignore = std::signal(signal, SIG_IGN);
-    for (const std::string& note : config_.notes) console_.say(note);
+    survive_failed_writes();
+    for (const std::string& note : config_.notes) carry_out(Say{note, Say::Topic::job});
     for (const std::string& warning : gpus_.warnings) console_.say("warning: " + warning);
     handle(Tick{});
     meeting_.open();
     loop_.run();
 
     // From here on a signal must not replace the job's exit code.
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    block_all_signals();
     return verdict_.value_or(Verdict{});
   }
 
@@ -92,6 +83,9 @@ class Agent {
     return {
         .on_connected =
             [this](const std::string& dialed) {
+              if (tether_ && config_.voice == 0 && meeting_.door() != nullptr) {
+                console_.tell_launcher(tether::Server{meeting_.door()->port(), addresses_to_try()});
+              }
               handle(
                   Connected{dialed, meeting_.hosts_server(), ports_.store_port(meeting_.door())});
             },
@@ -101,9 +95,36 @@ class Agent {
         .on_notice = sayer()};
   }
 
+  Tether::Handlers tether_handlers() {
+    return {.on_signal = [this](int signal) { on_signal(signal); },
+            .on_abort = [this](Cause cause) { abort(std::move(cause)); },
+            .on_broken =
+                [this](const std::string& how) {
+                  console_.lose_patience(0s);
+                  abort(lost_launcher_cause(config_.node_rank.value_or(0), config_.host, how));
+                }};
+  }
+
+  void abort(Cause cause) {
+    // The launcher sees to the nodes that an embedded server would otherwise wait to tell.
+    if (verdict_ && verdict_->nodes == 0) on_server_done();
+    handle(Faulted{std::move(cause)});
+  }
+
+  bool is_stop(int signal) const { return std::ranges::count(config_.stop_signals, signal) > 0; }
+
+  void on_own_signal(int signal) {
+    if (is_stop(signal)) console_.lose_patience(timing::blocked_output);
+    if (signal == SIGWINCH && !tether_) console_.follow(own_display());
+    if (config_.slurm.signals_everyone && !is_stop(signal) && signal != SIGWINCH) {
+      workers_.unless_broadcast(signal, [this, signal] { on_signal(signal); });
+    } else {
+      on_signal(signal);
+    }
+  }
+
   void on_signal(int signal) {
-    if (std::ranges::count(config_.stop_signals, signal) > 0) {
-      console_.lose_patience(blocked_output);
+    if (is_stop(signal)) {
       if (verdict_ && signal == SIGINT) on_server_done();
       handle(StopSignal{signal});
     } else if (signal == SIGWINCH) {
@@ -135,7 +156,12 @@ class Agent {
   void carry_out(Examine examine) { workers_.examine(examine.settle); }
   void carry_out(AskToEnd ask) { workers_.ask_to_end(ask.signal, ask.after_failure); }
   void carry_out(Sweep sweep) { workers_.sweep(sweep.linger); }
-  void carry_out(const Say& say) { console_.say(say.text); }
+
+  // Place 0 usually holds the server, and so never misses it.
+  void carry_out(const Say& say) {
+    const int last_speaker = say.topic == Say::Topic::server ? 1 : 0;
+    if (say.topic == Say::Topic::node || config_.voice <= last_speaker) console_.say(say.text);
+  }
 
   void carry_out(const Prepare& prepare) {
     if (prepare.assignment.node_rank == 0) ports_.become_node_zero(meeting_.door());
@@ -158,7 +184,12 @@ class Agent {
   }
 
   void carry_out(StartWorkers /*start*/) {
-    console_.say(describe_start(config_, workers_.plan()));
+    carry_out(Say{describe_start(config_, workers_.plan()), Say::Topic::job});
+    const protocol::Assignment& node = workers_.plan().assignment;
+    const std::optional<int> reader = config_.output.stdin_rank;
+    if (tether_ && reader >= node.first_rank && reader < node.first_rank + node.workers) {
+      tether_->ask_for_input();
+    }
     workers_.start();
   }
 
@@ -169,15 +200,16 @@ class Agent {
     network_check_.reset();
     workers_.finish_output();
     meeting_.close([this] { on_server_done(); });
-    const Duration patience = finish.verdict.succeeded() ? Duration::max() : blocked_output;
+    if (tether_) {
+      console_.tell_launcher(tether::Ended{finish.verdict, finish.is_shared});
+      console_.flush(Duration::max(), [this] { on_output_done(); });
+      return;
+    }
     net::run_in_background(
         loop_, lifetime_,
-        [epilogue = epilogue_, verdict = finish.verdict] { return epilogue(verdict); },
-        [this, patience](const std::string& block) {
-          console_.flush(patience, [this, patience, block] {
-            console_.print(block);
-            console_.flush(patience, [this] { on_output_done(); });
-          });
+        [epilogue = epilogue_, finish] { return epilogue(finish.verdict, finish.is_shared); },
+        [this, succeeded = finish.verdict.succeeded()](const std::string& block) {
+          console_.finish(block, succeeded, [this] { on_output_done(); });
         });
   }
 
@@ -196,7 +228,7 @@ class Agent {
   VisibleGpus gpus_;
   protocol::Join join_;
   net::EventLoop loop_;
-  Console console_{loop_};
+  Console console_{loop_, config_.tether ? std::optional(config_.tether->display) : std::nullopt};
   JunkLog junk_{sayer()};
   WorkerGroup workers_;
   MeetingPoint meeting_;
@@ -204,6 +236,7 @@ class Agent {
   std::optional<NetworkCheck> network_check_;
   Lifecycle lifecycle_;
   net::SignalWatch signals_;
+  std::optional<Tether> tether_;
   net::Timer wake_{loop_};
   std::deque<Event> pending_;
   bool is_handling_ = false;
@@ -213,17 +246,9 @@ class Agent {
   net::Lifetime lifetime_;
 };
 
-// A closed standard stream would hand its number to the next file that is opened.
-void open_standard_streams() {
-  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDWR);
-  }
-}
-
 }  // namespace
 
 Verdict run_agent(const AgentConfig& config, const Epilogue& epilogue) {
-  open_standard_streams();
   raise_soft_limits();
   const TerminalModes terminal;
   Verdict verdict = Agent(config, epilogue).run();

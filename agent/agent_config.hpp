@@ -8,6 +8,7 @@
 #include "agent/devices/cpu_binding.hpp"
 #include "agent/devices/pinning.hpp"
 #include "agent/output/output_options.hpp"
+#include "agent/tether/tether.hpp"
 #include "rendezvous/client/meeting_plan.hpp"
 #include "rendezvous/protocol/messages.hpp"
 
@@ -21,6 +22,11 @@ struct Program {
 };
 
 enum class StoreHost { agent, worker };
+
+struct SlurmRole {
+  bool signals_everyone = false;   // a signal to ddprun may have gone to the workers too
+  bool describes_workers = false;  // SLURM_PROCID and its like are to be each worker's own
+};
 
 // Everything that one node's agent is told. The launcher has resolved and checked it all.
 struct AgentConfig {
@@ -48,6 +54,10 @@ struct AgentConfig {
   std::vector<int> stop_signals{SIGTERM, SIGINT, SIGHUP, SIGQUIT};
   std::string stop_signal_names = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
   OutputOptions output;
+  // This node's place among those whose output is merged. What concerns all is said by place 0.
+  std::optional<int> voice;
+  std::optional<TetherOptions> tether;
+  SlurmRole slurm;
 
   std::vector<std::string> notes;  // to be said first
   std::optional<Cause> fault;      // why this node cannot run, for the other nodes to hear

@@ -110,11 +110,16 @@ std::string describe_start(const AgentConfig& config, const NodePlan& plan) {
   const auto gloo = plan.environment.find(gloo_variable);
   const bool chose_interface = node.neighbour && gloo != plan.environment.end() &&
                                gloo->second != environment_variable(gloo_variable);
-  return fmt::format("node {} of {} ({}) starts {} of {} {}; master is {}{}", node.node_rank,
-                     node.node_count, config.host, rank_list(ranks), node.world_size,
-                     gpus.empty() ? "with no GPU assigned" : "on GPU " + join(gpus, ","),
-                     net::Endpoint{node.master_address, node.master_port}.text(),
-                     chose_interface ? " via " + gloo->second : "");
+  const std::string pinning = gpus.empty() ? "with no GPU assigned" : "on GPU " + join(gpus, ",");
+  const std::string master = net::Endpoint{node.master_address, node.master_port}.text() +
+                             (chose_interface ? " via " + gloo->second : "");
+  if (config.voice && node.node_count > 1) {
+    return fmt::format("{} nodes start {} ranks; {} has {} {}; master is {}", node.node_count,
+                       node.world_size, config.host, rank_list(ranks), pinning, master);
+  }
+  return fmt::format("node {} of {} ({}) starts {} of {} {}; master is {}", node.node_rank,
+                     node.node_count, config.host, rank_list(ranks), node.world_size, pinning,
+                     master);
 }
 
 }  // namespace ddprun

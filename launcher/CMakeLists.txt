@@ -3,13 +3,29 @@ add_library(ddprun_launcher STATIC
   cli/flags.cpp
   cli/help.cpp
   cli/values.cpp
+  commands/run.cpp
+  fan_out/child.cpp
+  fan_out/conductor.cpp
+  fan_out/fan_out.cpp
+  fan_out/fan_out_plan.cpp
+  fan_out/node.cpp
+  fan_out/piped_transport.cpp
+  fan_out/srun_transport.cpp
+  fan_out/variables.cpp
   plan/installation.cpp
   plan/meeting.cpp
   plan/program.cpp
   plan/run_plan.cpp
+  plan/slurm_plan.cpp
   report/dry_run.cpp
   report/report_file.cpp
-  report/verdict_text.cpp)
+  report/verdict_text.cpp
+  site/host_file.cpp
+  site/host_list.cpp
+  site/slurm.cpp
+  site/slurm_queries.cpp
+  site/slurm_tasks.cpp
+  site/user_file.cpp)
 ddprun_expose_headers(ddprun_launcher launcher)
 target_compile_definitions(ddprun_launcher PUBLIC DDPRUN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ddprun_launcher
@@ -23,6 +39,9 @@ if(DDPRUN_SELF_CONTAINED)
   target_link_options(ddprun PRIVATE -static-libstdc++ -static-libgcc)
 endif()
 install(TARGETS ddprun DESTINATION "${DDPRUN_ROOT}bin")
+configure_file(../scripts/ddprun-srun "${PROJECT_BINARY_DIR}/bin/ddprun-srun" COPYONLY)
+install(PROGRAMS ../scripts/ddprun-srun DESTINATION "${DDPRUN_ROOT}bin")
+install(FILES ../scripts/example.sbatch DESTINATION "${DDPRUN_ROOT}share/doc/ddprun")
 
 add_executable(write_manual manual/completion.cpp manual/main.cpp manual/man_page.cpp)
 target_link_libraries(write_manual PRIVATE ddprun_launcher)

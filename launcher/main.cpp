@@ -1,55 +1,38 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <cstdio>
 #include <exception>
-#include <string>
-#include <vector>
 
-#include <fmt/core.h>
-
-#include "agent/agent.hpp"
-#include "launcher/cli/help.hpp"
 #include "launcher/cli/usage_error.hpp"
-#include "launcher/plan/run_plan.hpp"
-#include "launcher/report/dry_run.hpp"
-#include "launcher/report/report_file.hpp"
-#include "launcher/report/verdict_text.hpp"
+#include "launcher/commands/run.hpp"
+#include "launcher/fan_out/node.hpp"
+#include "launcher/fan_out/piped_transport.hpp"
 #include "rendezvous/protocol/text.hpp"
+#include "rendezvous/protocol/verdict.hpp"
 
 namespace ddprun {
 namespace {
 
-std::string record_verdict(const RunPlan& plan, const Verdict& verdict) {
-  std::string text;
-  const auto write = [&](const std::string& path, const std::string& contents) {
-    if (const std::string problem = write_atomically(path, contents); !problem.empty()) {
-      text += fmt::format("ddprun: cannot write {}: {}\n", printable(path), problem);
-    }
-  };
-  if (!plan.report_file.empty())
-    write(plan.report_file, report_json(verdict, plan.agent.meeting.job_id));
-  if (!plan.torch_error_file.empty() && !verdict.succeeded()) {
-    write(plan.torch_error_file, torch_error_json(verdict.causes.front()));
+// A closed standard stream would hand its number to the next file that is opened.
+void open_standard_streams() {
+  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDWR);
   }
-  return text + verdict_text(verdict);
 }
 
-int print(const std::string& text) {
-  return std::fputs(text.c_str(), stdout) < 0 ? exit_code::failure : 0;
-}
+int launch(const std::vector<std::string>& words) {
+  const std::string first = words.empty() ? "" : words.front();
+  if (first == node_word) return run_as_node();
+  if (first != "--through-srun") return run_command(words, std::nullopt);
 
-int launch(std::vector<std::string> words) {
-  const CommandLine line = parse_command_line(std::move(words), environment_variable);
-  if (line.is_on("help-all")) return print(full_help());
-  if (line.is_on("help")) return print(short_help());
-  if (line.is_on("version")) return print("ddprun " DDPRUN_VERSION "\n");
-
-  const RunPlan plan = plan_run(line, find_installation(), environment_variable);
-  if (line.is_on("dry-run")) {
-    const DryRun result = dry_run(line, plan);
-    return std::max(print(result.text), result.exit_code);
+  // This is ddprun-srun.
+  const auto divide = std::ranges::find(words, "--");
+  if (divide == words.end()) {
+    throw UsageError("write: ddprun-srun [srun options] -- [ddprun options] PROGRAM [ARGS...]");
   }
-  return run_agent(plan.agent,
-                   [plan](const Verdict& verdict) { return record_verdict(plan, verdict); })
-      .exit_code();
+  return run_command({divide + 1, words.end()}, std::vector(words.begin() + 1, divide));
 }
 
 int complain(const std::exception& error, int code) {
@@ -61,6 +44,7 @@ int complain(const std::exception& error, int code) {
 }  // namespace ddprun
 
 int main(int argc, char** argv) {
+  ddprun::open_standard_streams();
   try {
     return ddprun::launch({argv + std::min(argc, 1), argv + argc});
   } catch (const ddprun::UsageError& error) {

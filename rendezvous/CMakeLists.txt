@@ -22,8 +22,10 @@ add_library(ddprun_rendezvous STATIC
   net/address.cpp
   net/event_loop.cpp
   net/interfaces.cpp
+  net/local_socket.cpp
   net/port_holder.cpp
   net/sockets.cpp
+  net/tls.cpp
   server/front_door.cpp
   server/rendezvous_server.cpp
   server/store_server.cpp
@@ -37,4 +39,5 @@ ddprun_expose_headers(ddprun_rendezvous rendezvous)
 target_compile_definitions(ddprun_rendezvous PRIVATE BOOST_ASIO_NO_DEPRECATED)
 target_link_libraries(ddprun_rendezvous
   PUBLIC ddprun_protocol Threads::Threads
-  PRIVATE Boost::headers)
+  PRIVATE Boost::headers ${CMAKE_DL_LIBS})
+target_include_directories(ddprun_rendezvous SYSTEM PRIVATE "${OpenSSL_HEADERS}")

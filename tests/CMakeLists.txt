@@ -27,6 +27,7 @@ ddprun_add_test(unit_tests
   unit/host_test.cpp
   unit/output_test.cpp
   unit/protocol_test.cpp
+  unit/site_test.cpp
   unit/store_test.cpp
   unit/verdict_test.cpp)
 # These spend their time in the compiler, not in the run.

@@ -14,6 +14,7 @@
 
 #include <fmt/core.h>
 
+#include "agent/process/tool.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/protocol/unique_fd.hpp"
 #include "rendezvous/verdict/wording.hpp"
@@ -111,21 +112,6 @@ GpuInventory parse_description(const std::string& text) {
     inventory.known = inventory.known || line == "end";
   }
   return inventory.known ? inventory : GpuInventory{.problem = "NVML crashed"};
-}
-
-std::optional<std::string> read_until_closed(int fd, TimePoint deadline) {
-  std::string text;
-  std::array<char, 4096> buffer{};
-  while (true) {
-    pollfd readable{.fd = fd, .events = POLLIN};
-    const int ready =
-        poll(&readable, 1, static_cast<int>(std::max(deadline - Clock::now(), {}) / 1ms));
-    if (ready < 0 && errno == EINTR) continue;
-    if (ready <= 0) return std::nullopt;
-    const ssize_t size = read(fd, buffer.data(), buffer.size());
-    if (size <= 0) return text;
-    text.append(buffer.data(), size);
-  }
 }
 
 }  // namespace

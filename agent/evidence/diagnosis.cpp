@@ -223,6 +223,10 @@ class Diagnosis {
           "no out-of-memory kill was counted, so a person or a program sent the signal";
     } else if (signal == SIGBUS) {
       bus_error();
+    } else if (signal == SIGUSR1 || signal == SIGUSR2) {
+      report_.advice =
+          "a scheduler sends its warning to every process: handle it in the program, and trap it "
+          "or use exec in a shell wrapper";
     } else if (signal == SIGPIPE) {
       report_.finding = Finding::ambiguous;
     }

@@ -11,7 +11,6 @@
 namespace ddprun {
 namespace {
 
-
 constexpr std::string_view traceback_header = "Traceback (most recent call last):";
 // What may follow an error and still leave it the last word: warnings printed at exit.
 constexpr std::size_t most_trailing_lines = 12;

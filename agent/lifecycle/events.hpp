@@ -77,10 +77,18 @@ struct Sweep {        // answered by Swept
   Duration linger{};  // how long leftover processes get to exit by themselves
 };
 struct Say {
+  enum class Topic {
+    node,
+    job,     // every node hears the same from the server
+    server,  // every node that misses the server would say the same
+  };
+
   std::string text;
+  Topic topic = Topic::node;
 };
 struct Finish {
   Verdict verdict;
+  bool is_shared = false;  // it came from the server
 };
 
 using Action = std::variant<Send, Redial, Prepare, StartWorkers, Deliver, ForwardSignal, Examine,

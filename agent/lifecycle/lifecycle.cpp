@@ -31,13 +31,15 @@ constexpr Duration linger_after_failure = 25ms;
 
 }  // namespace
 
-Lifecycle::Lifecycle(protocol::Join join, std::string server_name, TimePoint now)
+Lifecycle::Lifecycle(protocol::Join join, std::string server_name, TimePoint now,
+                     Duration alarm_delay)
     : join_(std::move(join)),
       server_name_(std::move(server_name)),
       now_(now),
       began_(now),
       last_heard_(now),
-      last_status_(now) {
+      last_status_(now),
+      alarm_delay_(alarm_delay) {
   set_status("waiting for " + server_name_);
 }
 
@@ -58,7 +60,8 @@ std::vector<Action> Lifecycle::step(Event event, TimePoint now) {
 TimePoint Lifecycle::next_wake() const {
   if (phase_ == Phase::finished) return never;
   return std::min({next_heartbeat_, next_status_, report_finished_, verdict_due_, phase_deadline_,
-                   explain_wait_, join_deadline(), server_lost_at(), silence_warning_at()});
+                   explain_wait_, delayed_alarm_, join_deadline(), server_lost_at(),
+                   silence_warning_at()});
 }
 
 void Lifecycle::on(Connected& connected) {
@@ -107,12 +110,13 @@ void Lifecycle::on(Disconnected& disconnected) {
 void Lifecycle::on(Received& received) {
   last_heard_ = now_;
   link_is_proven_ = true;
-  if (std::exchange(warned_of_silence_, false)) say("the rendezvous server answers again");
+  if (std::exchange(warned_of_silence_, false))
+    say("the rendezvous server answers again", Say::Topic::server);
   const bool is_undecided = phase_ == Phase::joining || is_supervising();
 
   std::visit(Overloaded{
                  [&](protocol::Waiting& waiting) { set_status(std::move(waiting.status)); },
-                 [&](protocol::Notice& notice) { say(std::move(notice.text)); },
+                 [&](protocol::Notice& notice) { say(std::move(notice.text), Say::Topic::job); },
                  [&](protocol::Assignment& assignment) {
                    if (phase_ == Phase::joining) prepare(std::move(assignment));
                  },
@@ -131,7 +135,9 @@ void Lifecycle::on(Received& received) {
                    if (!stop_) verdict_due_ = now_ + request.verdict_within + timing::answer;
                  },
                  [&](Verdict& verdict) {
-                   if (is_undecided) conclude(std::move(verdict));
+                   if (!is_undecided) return;
+                   verdict_is_shared_ = true;
+                   conclude(std::move(verdict));
                  },
                  [&](protocol::Relay relay) {
                    if (relay.signal == SIGKILL) {
@@ -189,11 +195,18 @@ void Lifecycle::on(UserSignal user) {
 }
 
 void Lifecycle::on(WorkerFailed failed) {
+  if (phase_ == Phase::running && failed.settle && alarm_delay_ > 0s) {
+    delayed_alarm_ = std::min(delayed_alarm_, now_ + alarm_delay_);
+  } else {
+    raise_alarm(failed.settle);
+  }
+}
+
+void Lifecycle::raise_alarm(bool settle) {
   if (!is_supervising()) return;
-  if (phase_ == Phase::running || (settling_ && !failed.settle))
-    send(protocol::Alarm{failed.settle});
+  if (phase_ == Phase::running || (settling_ && !settle)) send(protocol::Alarm{settle});
   if (phase_ == Phase::running) verdict_due_ = std::min(verdict_due_, now_ + timing::answer);
-  gather(failed.settle);
+  gather(settle);
 }
 
 void Lifecycle::gather(bool settle) {
@@ -289,21 +302,23 @@ void Lifecycle::check_deadlines() {
     send(protocol::Heartbeat{});
     next_heartbeat_ = now_ + timing::heartbeat(join_.timeouts.node);
   }
+  if (is_due(delayed_alarm_)) raise_alarm(true);
   if (is_due(report_finished_)) send(protocol::Finished{finished_ranks_});
   if (is_due(next_status_)) {
     const bool is_long = now_ - began_ >= status_reminder;
     say(status_ + (is_long ? fmt::format(" ({} of {})", duration_text(now_ - began_),
                                          duration_text(join_.timeouts.join))
-                           : ""));
+                           : ""),
+        link_is_proven_ ? Say::Topic::job : Say::Topic::server);
     last_status_ = now_;
     next_status_ = now_ + status_reminder;
   }
   if (now_ >= silence_warning_at()) {
     warned_of_silence_ = true;
-    say(
-        fmt::format("the rendezvous server has been silent for {}; it counts as lost after {} "
+    say(fmt::format("the rendezvous server has been silent for {}; it counts as lost after {} "
                     "(--node-timeout)",
-                    duration_text(now_ - last_heard_), duration_text(join_.timeouts.node)));
+                    duration_text(now_ - last_heard_), duration_text(join_.timeouts.node)),
+        Say::Topic::server);
   }
 
   if (now_ >= join_deadline()) {
@@ -320,7 +335,9 @@ void Lifecycle::check_deadlines() {
   }
 
   if (is_due(explain_wait_)) {
-    say(fmt::format("waiting up to {} for workers to end{}", duration_text(grace_),
+    say(fmt::format("{}waiting up to {} for workers to end on {}{}",
+                    verdict_.stopped() ? verdict_.causes.front().summary + "; " : "",
+                    duration_text(grace_), join_.host,
                     first_interrupt_ ? "; press Ctrl-C again to kill them" : ""));
   }
   if (phase_ == Phase::ending && kill_requested_) {
@@ -397,7 +414,7 @@ void Lifecycle::sweep(Duration linger) {
 void Lifecycle::finish() {
   send(protocol::Bye{});
   phase_ = Phase::finished;
-  actions_.emplace_back(Finish{verdict_});
+  actions_.emplace_back(Finish{verdict_, verdict_is_shared_});
 }
 
 void Lifecycle::send(protocol::Message message) {

@@ -19,7 +19,9 @@ namespace ddprun {
 class Lifecycle {
  public:
   // `server_name` completes "waiting for ...".
-  Lifecycle(protocol::Join join, std::string server_name, TimePoint now);
+  // A failure that a scheduler's signal could explain raises no alarm for `alarm_delay`, in case
+  // that signal is about to reach ddprun too.
+  Lifecycle(protocol::Join join, std::string server_name, TimePoint now, Duration alarm_delay = {});
 
   std::vector<lifecycle::Action> step(lifecycle::Event event, TimePoint now);
 
@@ -47,6 +49,7 @@ class Lifecycle {
   void on(protocol::Lookup& lookup);
 
   void prepare(protocol::Assignment assignment);
+  void raise_alarm(bool settle);
   void gather(bool settle);
   void repeat_state();
   void set_status(std::string status);
@@ -63,7 +66,9 @@ class Lifecycle {
   void finish();
 
   void send(protocol::Message message);
-  void say(std::string text) { actions_.emplace_back(lifecycle::Say{std::move(text)}); }
+  void say(std::string text, lifecycle::Say::Topic topic = {}) {
+    actions_.emplace_back(lifecycle::Say{std::move(text), topic});
+  }
   bool is_supervising() const { return phase_ == Phase::running || phase_ == Phase::gathering; }
 
   protocol::Join join_;
@@ -91,6 +96,8 @@ class Lifecycle {
   std::vector<int> finished_ranks_;
   TimePoint report_finished_ = never;
 
+  Duration alarm_delay_;
+  TimePoint delayed_alarm_ = never;
   bool settling_ = false;
   std::optional<std::vector<WorkerReport>> evidence_;
   TimePoint examined_at_;
@@ -101,6 +108,7 @@ class Lifecycle {
   TimePoint verdict_due_ = never;
 
   Verdict verdict_;
+  bool verdict_is_shared_ = false;
   Duration grace_{};
   TimePoint phase_deadline_ = never;
   TimePoint explain_wait_ = never;

@@ -11,6 +11,9 @@ namespace ddprun {
 // The addresses at which other machines might reach this one.
 std::vector<std::string> outward_addresses();
 
+// The same, in the order in which peers should try them, and never empty.
+std::vector<std::string> addresses_to_try();
+
 struct NetworkSurvey {
   NetworkFacts facts;
   std::vector<std::string> neighbour_addresses;  // where to try its port

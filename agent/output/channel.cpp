@@ -51,9 +51,9 @@ void Channel::open_terminal() {
 
 // A bar that filled the real width would wrap behind the label.
 void Channel::follow_window_size() const {
-  winsize size{};
-  const int real = route_.stream == StandardStream::out ? STDOUT_FILENO : STDERR_FILENO;
-  if (!is_terminal_ || ioctl(real, TIOCGWINSZ, &size) != 0) return;
+  if (!is_terminal_) return;
+  winsize size{.ws_row = static_cast<unsigned short>(console_.display().rows),
+               .ws_col = static_cast<unsigned short>(console_.display().columns)};
   if (size.ws_col > route_.label.size()) size.ws_col -= route_.label.size();
   ioctl(agent_end_.get(), TIOCSWINSZ, &size);
 }

@@ -1,12 +1,16 @@
 #include "agent/output/console.hpp"
 
 #include <fcntl.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include <utility>
 
 #include <fmt/core.h>
 
 #include "rendezvous/protocol/text.hpp"
+#include "rendezvous/protocol/timing.hpp"
 
 namespace ddprun {
 namespace {
@@ -22,17 +26,33 @@ bool is_same_file(int one, int other) {
 
 }  // namespace
 
+Display own_display() {
+  winsize size{};
+  if (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0) ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
+  return {.out_is_terminal = isatty(STDOUT_FILENO) != 0,
+          .err_is_terminal = isatty(STDERR_FILENO) != 0,
+          .is_one_destination = is_same_file(STDOUT_FILENO, STDERR_FILENO),
+          .rows = size.ws_row,
+          .columns = size.ws_col};
+}
+
 Console::Outlet::Outlet(net::EventLoop& loop, Writer::Handlers handlers, int fd, std::string name)
     : destination(
           std::make_shared<Destination>(UniqueFd(fcntl(fd, F_DUPFD_CLOEXEC, 3)), std::move(name))),
-      writer(loop, std::move(handlers)),
-      is_terminal(isatty(fd) != 0) {}
+      writer(loop, std::move(handlers)) {}
 
-Console::Console(net::EventLoop& loop) : logs_(loop, handlers()) {
-  outlets_[1] = std::make_shared<Outlet>(loop, handlers(), STDERR_FILENO, "stderr");
-  outlets_[0] = is_same_file(STDOUT_FILENO, STDERR_FILENO)
-                    ? outlets_[1]
-                    : std::make_shared<Outlet>(loop, handlers(), STDOUT_FILENO, "stdout");
+Console::Console(net::EventLoop& loop, const std::optional<Display>& launchers)
+    : display_(launchers.value_or(own_display())),
+      is_tethered_(launchers.has_value()),
+      logs_(loop, handlers()) {
+  outlets_[0] = std::make_shared<Outlet>(loop, handlers(), STDOUT_FILENO, "stdout");
+  outlets_[1] = is_tethered_ || display_.is_one_destination
+                    ? outlets_[0]
+                    : std::make_shared<Outlet>(loop, handlers(), STDERR_FILENO, "stderr");
+}
+
+void Console::tell_launcher(const tether::Message& message) {
+  outlets_[0]->writer.write(outlets_[0]->destination, tether::encode(message));
 }
 
 Writer::Handlers Console::handlers() {
@@ -56,7 +76,11 @@ void Console::print(std::string_view lines) { show(StandardStream::err, ddprun_i
 
 void Console::show(StandardStream stream, int rank, std::string_view label, std::string_view text) {
   Outlet& target = outlet(stream);
-  target.writer.write(target.destination, target.screen.compose(rank, label, text));
+  if (!is_tethered_) {
+    target.writer.write(target.destination, target.screen.compose(rank, label, text));
+  } else if (!text.empty()) {
+    target.writer.write(target.destination, tether::encode_output(stream, rank, label, text));
+  }
 }
 
 void Console::flush(Duration patience, const net::Callback& done) {
@@ -66,6 +90,14 @@ void Console::flush(Duration patience, const net::Callback& done) {
       note_unwritten(shown, "stdout");
       outlet(StandardStream::err).writer.flush(patience, [done](bool) { done(); });
     });
+  });
+}
+
+void Console::finish(const std::string& block, bool succeeded, const net::Callback& done) {
+  const Duration patience = succeeded ? Duration::max() : timing::blocked_output;
+  flush(patience, [=, this] {
+    print(block);
+    flush(patience, done);
   });
 }
 

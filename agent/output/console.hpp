@@ -9,13 +9,22 @@
 #include "agent/output/lines.hpp"
 #include "agent/output/output_options.hpp"
 #include "agent/output/writer.hpp"
+#include "agent/tether/messages.hpp"
 
 namespace ddprun {
+
+// This process's stdout and stderr, as they are now.
+Display own_display();
 
 // ddprun's own stdout and stderr, and the log files. No call blocks.
 class Console {
  public:
-  explicit Console(net::EventLoop& loop);
+  // With a launcher's display, everything goes to stdout as messages for that launcher.
+  explicit Console(net::EventLoop& loop, const std::optional<Display>& launchers = std::nullopt);
+
+  void tell_launcher(const tether::Message& message);
+  void follow(const Display& display) { display_ = display; }
+  const Display& display() const { return display_; }
 
   // One of ddprun's own lines.
   void say(std::string_view text);
@@ -27,8 +36,10 @@ class Console {
     logs_.write(file, text);
   }
 
-  bool is_terminal(StandardStream stream) const { return outlet(stream).is_terminal; }
-  bool has_one_destination() const { return outlets_[0] == outlets_[1]; }
+  bool is_terminal(StandardStream stream) const {
+    return stream == StandardStream::out ? display_.out_is_terminal : display_.err_is_terminal;
+  }
+  bool has_one_destination() const { return display_.is_one_destination; }
 
   bool is_full(StandardStream stream) const { return outlet(stream).writer.is_full(); }
   bool logs_are_full() const { return logs_.is_full(); }
@@ -36,6 +47,8 @@ class Console {
 
   // Calls back when all is written, giving up on any place that takes nothing for `patience`.
   void flush(Duration patience, const net::Callback& done);
+  // Prints the block after all else. After a success it waits for its reader, as any program does.
+  void finish(const std::string& block, bool succeeded, const net::Callback& done);
   void lose_patience(Duration patience);
 
  private:
@@ -45,7 +58,6 @@ class Console {
     std::shared_ptr<Destination> destination;
     Writer writer;
     Screen screen;
-    bool is_terminal;
   };
 
   Writer::Handlers handlers();
@@ -54,6 +66,8 @@ class Console {
   }
   void note_unwritten(bool complete, std::string_view where);
 
+  Display display_;
+  bool is_tethered_;
   net::Callback on_room_ = [] {};
   std::array<std::shared_ptr<Outlet>, 2> outlets_;  // the same twice, if they lead to one place
   Writer logs_;

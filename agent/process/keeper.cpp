@@ -115,6 +115,7 @@ void Keeper::handle(ReceivedPacket& received) {
       handlers_.on_not_spawned(packet.worker, packet.status);
       break;
     case Kind::exited: handlers_.on_exited(packet.worker, packet.status, packet.at); break;
+    case Kind::signalled: handlers_.on_signalled(packet.status); break;
     case Kind::survivor: survivors_.emplace_back(packet.text.data()); break;
     case Kind::swept:
       is_gone_ = true;

@@ -22,6 +22,7 @@ class Keeper {
     std::function<void(int worker, ProcessHandle)> on_spawned;
     std::function<void(int worker, int error)> on_not_spawned;
     std::function<void(int worker, int wait_status, TimePoint at)> on_exited;
+    std::function<void(int signal)> on_signalled;
     std::function<void(std::vector<std::string> survivors)> on_swept;
     std::function<void()> on_lost;
   };

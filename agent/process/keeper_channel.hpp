@@ -19,6 +19,7 @@ struct KeeperPacket {
     spawned,  // with a pidfd
     not_spawned,
     exited,
+    signalled,  // the keeper itself, which takes no notice
     survivor,
     swept,
   };
@@ -26,7 +27,7 @@ struct KeeperPacket {
   Kind kind = Kind::spawn;
   int worker = 0;
   int pid = 0;
-  int status = 0;  // a wait status, or an errno
+  int status = 0;  // a wait status, an errno or a signal
   TimePoint at;
   Duration linger{};
   std::array<char, 96> text{};

@@ -20,6 +20,7 @@
 #include "agent/process/process_handle.hpp"
 #include "agent/process/spawn.hpp"
 #include "agent/process/sweep.hpp"
+#include "rendezvous/net/blocked_signals.hpp"
 
 namespace ddprun {
 namespace {
@@ -36,8 +37,7 @@ void keep_only(int given_channel) {
     for (const int fd : {STDIN_FILENO, STDOUT_FILENO}) dup2(nowhere, fd);
   }
 
-  constexpr long close_range_call = 436;  // the same on every architecture; Linux 5.9
-  if (syscall(close_range_call, channel + 1, ~0U, 0) == 0) return;
+  if (close_descriptors_from(channel + 1)) return;
   constexpr int most_inherited = 4096;
   for (int fd = channel + 1; fd < most_inherited; ++fd) close(fd);
 }
@@ -55,14 +55,12 @@ UniqueFd detach() {
   setsid();
   rename_self("ddp-keeper");
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  sigset_t signals;
-  sigfillset(&signals);
-  sigprocmask(SIG_BLOCK, &signals, nullptr);
+  block_all_signals();
   // For workers to inherit. A shell ignores the first two in background jobs to shield them from
   // its terminal, which workers do not have.
   for (const int signal : {SIGINT, SIGQUIT, SIGCHLD}) std::ignore = std::signal(signal, SIG_DFL);
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGCHLD);
+  sigset_t signals;
+  sigfillset(&signals);
   return UniqueFd(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
 }
 
@@ -78,9 +76,9 @@ class KeeperProcess {
 
   void serve() {
     while (true) {
-      std::array<pollfd, 2> sources{{{channel, POLLIN, 0}, {child_signals_.get(), POLLIN, 0}}};
+      std::array<pollfd, 2> sources{{{channel, POLLIN, 0}, {signals_.get(), POLLIN, 0}}};
       poll(sources.data(), sources.size(), -1);
-      if (sources[1].revents != 0) report_exits();
+      if (sources[1].revents != 0) report_signals_and_exits();
 
       ReceivedPacket received;
       const ChannelState state = receive_packet(channel, received);
@@ -100,7 +98,7 @@ class KeeperProcess {
     const Spawned spawned =
         fds.size() != 4 ? Spawned{.error = EMFILE}
                         : spawn(load_command(fds[0].get()),
-                                {fds[1].get(), fds[2].get(), fds[3].get()}, cgroup_.entrance());
+                                {fds[1].get(), fds[2].get(), fds[3].get()}, {cgroup_.entrance()});
     if (spawned.error != 0) {
       send_packet(channel, {.kind = Kind::not_spawned, .worker = worker, .status = spawned.error});
       return;
@@ -111,9 +109,13 @@ class KeeperProcess {
                 handle.fd() < 0 ? std::vector<int>() : std::vector{handle.fd()});
   }
 
-  void report_exits() {
+  void report_signals_and_exits() {
     signalfd_siginfo taken{};
-    std::ignore = read(child_signals_.get(), &taken, sizeof(taken));
+    while (read(signals_.get(), &taken, sizeof(taken)) > 0) {
+      const int signal = static_cast<int>(taken.ssi_signo);
+      if (signal == SIGCHLD || signal == SIGCONT) continue;
+      send_packet(channel, {.kind = Kind::signalled, .status = signal});
+    }
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0;) {
       const auto worker = workers_.extract(pid);
@@ -152,7 +154,7 @@ class KeeperProcess {
     }
   }
 
-  UniqueFd child_signals_ = detach();
+  UniqueFd signals_ = detach();
   JobCgroup cgroup_;
   std::string scratch_directory_;
   std::map<pid_t, int> workers_;

@@ -2,12 +2,15 @@
 
 #include <sched.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <csignal>
 #include <tuple>
+
+#include "rendezvous/net/blocked_signals.hpp"
 
 namespace ddprun {
 namespace {
@@ -26,7 +29,7 @@ struct Launch {
   char* const* environment = nullptr;
   const int* standard_streams = nullptr;
   const cpu_set_t* cpus = nullptr;
-  int cgroup_entrance = -1;
+  SpawnOptions options;
   pid_t parent = 0;
   int error = 0;
 };
@@ -35,11 +38,13 @@ struct Launch {
 [[gnu::no_sanitize_address]] int become_worker(void* shared) {
   Launch& launch = *static_cast<Launch*>(shared);
   setsid();
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  prctl(PR_SET_PDEATHSIG, launch.options.parent_death_signal);
   if (getppid() != launch.parent) return 1;
-  if (launch.cgroup_entrance >= 0) std::ignore = write(launch.cgroup_entrance, "0", 1);
+  if (const int fd = launch.options.cgroup_entrance; fd >= 0) std::ignore = write(fd, "0", 1);
   if (launch.cpus != nullptr) sched_setaffinity(0, sizeof(cpu_set_t), launch.cpus);
   for (int fd = 0; fd < 3; ++fd) dup2(launch.standard_streams[fd], fd);
+  close_descriptors_from(3);
+  for (const int signal : {SIGPIPE, SIGXFSZ}) std::ignore = std::signal(signal, SIG_DFL);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -50,10 +55,15 @@ struct Launch {
 
 }  // namespace
 
+bool close_descriptors_from(int first) {
+  constexpr long close_range_call = 436;  // the same on every architecture
+  return syscall(close_range_call, first, ~0U, 0) == 0;
+}
+
 // posix_spawn can set neither the parent-death signal nor the affinity, so this is what it does
 // inside: a child that borrows our memory while we wait.
 Spawned spawn(const Command& command, const std::array<int, 3>& standard_streams,
-              int cgroup_entrance) {
+              const SpawnOptions& options) {
   const std::vector<char*> arguments = pointers_to(command.arguments);
   const std::vector<char*> environment = pointers_to(command.environment);
   cpu_set_t cpus;
@@ -64,10 +74,11 @@ Spawned spawn(const Command& command, const std::array<int, 3>& standard_streams
                 .environment = environment.data(),
                 .standard_streams = standard_streams.data(),
                 .cpus = command.cpus.empty() ? nullptr : &cpus,
-                .cgroup_entrance = cgroup_entrance,
+                .options = options,
                 .parent = getpid()};
 
-  alignas(16) static std::array<char, 65536> stack;
+  alignas(16) std::array<char, 65536> stack;
+  const BlockedSignals until_the_exec;
   const pid_t pid =
       clone(become_worker, stack.data() + stack.size(), CLONE_VM | CLONE_VFORK | SIGCHLD, &launch);
   if (pid < 0) return {.error = errno};

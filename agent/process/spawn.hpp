@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <csignal>
 
 #include "agent/process/keeper_channel.hpp"
 
@@ -11,9 +12,16 @@ struct Spawned {
   int error = 0;  // an errno, if the program did not start
 };
 
-// Starts a worker in a session of its own, so that no terminal signals it, and has the kernel kill
-// it if this process dies. The caller must be single-threaded, with every signal blocked.
+struct SpawnOptions {
+  int cgroup_entrance = -1;
+  int parent_death_signal = SIGKILL;  // sent when the calling thread ends; 0 for none
+};
+
+// Starts a program in a session of its own, so that no terminal signals it.
 Spawned spawn(const Command& command, const std::array<int, 3>& standard_streams,
-              int cgroup_entrance);
+              const SpawnOptions& options);
+
+// False on kernels before 5.9.
+bool close_descriptors_from(int first);
 
 }  // namespace ddprun

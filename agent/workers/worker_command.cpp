@@ -4,6 +4,7 @@
 
 #include <string_view>
 
+#include "agent/process/tool.hpp"
 #include "agent/workers/placeholders.hpp"
 #include "rendezvous/protocol/worker_messages.hpp"
 
@@ -35,6 +36,19 @@ void add_torchrun_variables(Environment& environment, const AgentConfig& config,
   if (node.workers > 1) environment.try_emplace("OMP_NUM_THREADS", "1");
 }
 
+// Code that reads these expects a task for each rank, but they describe the agent's task.
+void describe_as_slurm_task(Environment& environment, const protocol::Assignment& node) {
+  for (const auto& [slurms, ours] : {std::pair("SLURM_PROCID", "RANK"),
+                                     {"SLURM_LOCALID", "LOCAL_RANK"},
+                                     {"SLURM_NODEID", "GROUP_RANK"},
+                                     {"SLURM_NNODES", "GROUP_WORLD_SIZE"},
+                                     {"SLURM_NTASKS", "WORLD_SIZE"},
+                                     {"SLURM_NPROCS", "WORLD_SIZE"}}) {
+    environment[slurms] = environment.at(ours);
+  }
+  environment["SLURM_NTASKS_PER_NODE"] = std::to_string(node.workers);
+}
+
 void add_gpu_variables(Environment& environment, const std::optional<GpuPin>& pin) {
   environment.erase("DDPRUN_GPU_INDEX");
   environment.erase("DDPRUN_GPU_UUID");
@@ -57,10 +71,9 @@ void add_python_hook(Environment& environment, const std::string& directory,
 
 Environment current_environment() {
   Environment environment;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view text = *entry;
+  for (const std::string& text : environment_entries()) {
     if (const std::size_t equals = text.find('='); equals != std::string_view::npos) {
-      environment.try_emplace(std::string(text.substr(0, equals)), text.substr(equals + 1));
+      environment.try_emplace(text.substr(0, equals), text.substr(equals + 1));
     }
   }
   return environment;
@@ -72,6 +85,7 @@ Command worker_command(const AgentConfig& config, const protocol::Assignment& as
   if (place.pin) seen_local_rank = place.pin->ordinal;
   add_torchrun_variables(environment, config, assignment, place, seen_local_rank);
   add_gpu_variables(environment, place.pin);
+  if (config.slurm.describes_workers) describe_as_slurm_task(environment, assignment);
   if (!config.python_hook_directory.empty()) {
     add_python_hook(environment, config.python_hook_directory, place.crash_file);
   }

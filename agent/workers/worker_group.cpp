@@ -8,7 +8,9 @@
 #include <fmt/core.h>
 
 #include "agent/output/worker_output.hpp"
+#include "agent/process/proc_fs.hpp"
 #include "rendezvous/protocol/text.hpp"
+#include "rendezvous/protocol/timing.hpp"
 #include "rendezvous/verdict/causes.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
@@ -41,7 +43,8 @@ WorkerGroup::WorkerGroup(net::EventLoop& loop, Console& console, const AgentConf
                        socket_.catch_up();
                      },
                  .on_examined =
-                     [this](auto reports) { emit_(lifecycle::Examined{std::move(reports)}); }}) {
+                     [this](auto reports) { emit_(lifecycle::Examined{std::move(reports)}); }}),
+      broadcasts_(loop, config.slurm.signals_everyone ? timing::scheduler_spread : 0s) {
   keeper_.attach(
       loop,
       {.on_spawned =
@@ -53,6 +56,7 @@ WorkerGroup::WorkerGroup(net::EventLoop& loop, Console& console, const AgentConf
        .on_not_spawned = [this](int local_rank, int error) { on_not_spawned(local_rank, error); },
        .on_exited = [this](int local_rank, int status,
                            TimePoint at) { on_exited(local_rank, status, at); },
+       .on_signalled = [this](int signal) { broadcasts_.note_keepers_signal(signal); },
        .on_swept = [this](auto survivors) { emit_(lifecycle::Swept{std::move(survivors)}); },
        .on_lost = [this] { on_keeper_lost(); }});
   console_.on_room([this] {
@@ -183,6 +187,12 @@ void WorkerGroup::forward(int signal) {
   }
 }
 
+void WorkerGroup::unless_broadcast(int signal, net::Callback callback) {
+  broadcasts_.ask(signal, [callback = std::move(callback)](bool was_broadcast) {
+    if (!was_broadcast) callback();
+  });
+}
+
 void WorkerGroup::follow_window_size() {
   for (const Worker& worker : workers_) {
     for (const auto& channel : worker.channels) channel->follow_window_size();
@@ -193,6 +203,31 @@ void WorkerGroup::follow_window_size() {
 void WorkerGroup::ask_to_end(int signal, bool after_failure) {
   is_ending_ = true;
   examiner_.cancel();
+  if (after_failure) {
+    stop_politely(signal, true);
+    return;
+  }
+  broadcasts_.ask(signal, [this, signal](bool was_broadcast) {
+    if (is_sweeping_) return;
+    if (was_broadcast) {
+      wait_for_all_descendants();
+    } else {
+      stop_politely(signal, false);
+    }
+  });
+}
+
+// Every process has been asked. Wrappers die of it at once, so their programs cannot be traced.
+void WorkerGroup::wait_for_all_descendants() {
+  if (is_sweeping_) return;
+  if (proc::children_of(keeper_.pid()).empty()) {
+    emit_(lifecycle::WorkersGone{});
+  } else {
+    descendants_poll_.after(20ms, [this] { wait_for_all_descendants(); });
+  }
+}
+
+void WorkerGroup::stop_politely(int signal, bool after_failure) {
   if (keeper_is_lost_) {
     emit_(lifecycle::WorkersGone{});
     return;
@@ -204,6 +239,7 @@ void WorkerGroup::ask_to_end(int signal, bool after_failure) {
 
 void WorkerGroup::sweep(Duration linger) {
   is_ending_ = true;
+  is_sweeping_ = true;
   if (polite_stop_) polite_stop_->cancel();
   keeper_.sweep(linger);
 }

@@ -9,6 +9,7 @@
 #include "agent/evidence/examiner.hpp"
 #include "agent/output/log_files.hpp"
 #include "agent/process/keeper.hpp"
+#include "agent/workers/broadcast_watch.hpp"
 #include "agent/workers/polite_stop.hpp"
 #include "agent/workers/worker_command.hpp"
 #include "agent/workers/worker_socket.hpp"
@@ -39,6 +40,8 @@ class WorkerGroup {
   void deliver(const protocol::Posting& posting) { socket_.deliver(posting); }
   void examine(bool settle) { examiner_.examine(settle); }
   void forward(int signal);
+  // Calls back unless whoever sent ddprun this signal sent it to the workers too.
+  void unless_broadcast(int signal, net::Callback callback);
   void follow_window_size();
   void ask_to_end(int signal, bool after_failure);
   void sweep(Duration linger);
@@ -51,6 +54,8 @@ class WorkerGroup {
   void on_not_spawned(int local_rank, int error);
   void on_exited(int local_rank, int wait_status, TimePoint at);
   void on_keeper_lost();
+  void wait_for_all_descendants();
+  void stop_politely(int signal, bool after_failure);
   void fault(CauseKind kind, int code, const std::string& problem, std::string advice);
 
   net::EventLoop& loop_;
@@ -65,7 +70,10 @@ class WorkerGroup {
   WorkerSocket socket_;
   Examiner examiner_;
   std::optional<PoliteStop> polite_stop_;
+  BroadcastWatch broadcasts_;
+  net::Timer descendants_poll_{loop_};
   bool is_ending_ = false;
+  bool is_sweeping_ = false;
   bool keeper_is_lost_ = false;
   net::Lifetime lifetime_;
 };

@@ -84,6 +84,13 @@ void read_flags(std::vector<std::string> options, CommandLine& line) {
     const auto record = [&line, &flag, name](const std::string& marked) {
       line.settings[std::string(flag.name)] = {marked.substr(1), name};
     };
+    if (flag.name == "env") {
+      const auto add = [&line](const std::string& marked) {
+        line.variables.push_back(marked.substr(1));
+      };
+      app.add_option_function<std::string>(name, add)->trigger_on_parse();
+      continue;
+    }
     CLI::Option* const option = flag.is_switch()
                                     ? app.add_flag_callback(name, [record] { record("v1"); })
                                     : app.add_option_function<std::string>(name, record);

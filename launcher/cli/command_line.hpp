@@ -21,6 +21,8 @@ struct CommandLine {
   std::map<std::string, Setting, std::less<>> settings;  // by flag name
   std::vector<std::string> program;                      // PROGRAM and its arguments
 
+  std::vector<std::string> variables;  // every --env
+
   const Setting* find(std::string_view flag) const;
   bool is_on(std::string_view flag) const;
 };

@@ -31,10 +31,12 @@ constexpr auto flags = std::to_array<Flag>({
     {common_group, "rdzv-endpoint", "HOST:PORT", "where the nodes meet (127.0.0.1:29500)",
      torchrun},
     {common_group, "node-rank", "N", "this node's place (chosen for it)", torchrun},
+    {common_group, "hosts", "A,B,...", "start every node from here, over ssh"},
     {common_group, "report", "FILE", "write the verdict as JSON"},
     {common_group, "dry-run", "", "print the plan and its sources; start nothing"},
     {common_group, "help-all", "", "describe every option"},
 
+    {meeting, "hostfile", "FILE", "as --hosts, from a file such as mpirun reads"},
     {meeting, "master-addr", "HOST", "the endpoint's host, unless --rdzv-endpoint is given",
      torchrun},
     {meeting, "master-port", "PORT", "the endpoint's port, and MASTER_PORT (29500)", torchrun},
@@ -51,6 +53,7 @@ constexpr auto flags = std::to_array<Flag>({
     {program, "module", "", "run PROGRAM as with python -m", torchrun, 'm'},
     {program, "no-python", "", "run PROGRAM itself, whatever its name", torchrun},
     {program, "run-path", "", "run PROGRAM under Python, whatever its name", torchrun},
+    {program, "env", "NAME[=VALUE]", "set a variable on every node; may be repeated"},
     {program, "role", "NAME", "the workers' ROLE_NAME (default)", torchrun},
     {program, "local-rank-arg", "hyphen|underscore", "pass --local-rank=N or --local_rank=N first"},
     {program, "no-python-hook", "", "add nothing to Python workers"},
@@ -96,9 +99,9 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
   for (const char letter : from) {
     std::size_t diagonal = row[0]++;
     for (std::size_t at = 0; at < to.size(); ++at) {
-      const std::size_t replaced = diagonal + (letter == to[at] ? 0 : 1);
+      const std::size_t changed = diagonal + (letter == to[at] ? 0 : 1);
       diagonal = row[at + 1];
-      row[at + 1] = std::min({replaced, row[at] + 1, diagonal + 1});
+      row[at + 1] = std::min({changed, row[at] + 1, diagonal + 1});
     }
   }
   return row.back();

@@ -17,6 +17,8 @@ Starts one worker per GPU on each node, and names the cause when the job fails.
 Examples:
   ddprun train.py --lr 0.1                               every GPU of this node
   ddprun --nnodes 2 --rdzv-endpoint gpu01 train.py       the same on both nodes
+  ddprun --hosts gpu01,gpu02 train.py                    both, from one shell
+  srun ddprun train.py                                   a Slurm job's nodes
   ddprun --nnodes 2 --nproc-per-node 4 train             demo, in two terminals
 )";
 

@@ -48,10 +48,6 @@ std::string zsh_action(const Flag& flag) {
   return choices_of(flag).empty() ? " " : "(" + choices_of(flag) + ")";
 }
 
-std::string escaped(std::string_view text, char special, std::string_view replacement) {
-  return join(split(text, special), replacement);
-}
-
 }  // namespace
 
 std::string bash_completion() {
@@ -73,9 +69,9 @@ std::string bash_completion() {
 std::string zsh_completion() {
   std::string text = "#compdef ddprun\n\n_arguments -S -A '-*' \\\n";
   for (const Flag& flag : all_flags()) {
-    std::string rest = fmt::format("[{}]", escaped(flag.help, '\'', "'\\''"));
+    std::string rest = fmt::format("[{}]", replaced(flag.help, "'", "'\\''"));
     if (!flag.is_switch())
-      rest += fmt::format(":{}:{}", escaped(flag.value, ':', "\\:"), zsh_action(flag));
+      rest += fmt::format(":{}:{}", replaced(flag.value, ":", "\\:"), zsh_action(flag));
     text += fmt::format("  '--{}{}{}' \\\n", flag.name, flag.is_switch() ? "" : "=", rest);
     if (flag.letter != '\0') text += fmt::format("  '-{}{}' \\\n", flag.letter, rest);
   }

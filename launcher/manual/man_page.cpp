@@ -15,7 +15,7 @@ ddprun \- launch distributed training, and name the cause when it fails
 .B ddprun
 .RI [ options ] " PROGRAM " [ ARGS ...]
 .SH DESCRIPTION
-Run ddprun once on each node.
+Run ddprun once on each node, or once in all with \-\-hosts or in a Slurm job.
 The nodes agree on ranks, and each starts one worker per GPU with torchrun's environment.
 When anything fails, every node prints the same root cause, exits with the same code,
 and leaves no process behind.
@@ -78,11 +78,14 @@ Use two nodes; run it on both.
 .TP
 .B ddprun \-\-nnodes 2 \-\-nproc\-per\-node 4 train
 Train the bundled model; run it in two terminals.
+.TP
+.B ddprun\-srun \-N2 \-\-gpus\-per\-node=4 \-\- train.py
+Get two nodes from Slurm, and use them.
 .SH SEE ALSO
 The manual in share/doc/ddprun, under the prefix that ddprun is installed in.
 )";
 
-std::string roff(std::string_view text) { return join(split(text, '-'), "\\-"); }
+std::string roff(std::string_view text) { return replaced(text, "-", "\\-"); }
 
 }  // namespace
 

@@ -113,12 +113,6 @@ void apply_rendezvous_conf(const Setting& conf, AgentConfig& config) {
   config.timeouts.node = std::max(config.timeouts.node, keep_alive_interval * keep_alive_attempts);
 }
 
-std::string random_job_id() {
-  const std::string hex = random_hex(16);
-  return fmt::format("{}-{}-4{}-a{}-{}", hex.substr(0, 8), hex.substr(8, 4), hex.substr(13, 3),
-                     hex.substr(17, 3), hex.substr(20));
-}
-
 void choose_node_rank(const CommandLine& line, AgentConfig& config) {
   const Setting* const setting = given(line, "node-rank");
   if (setting == nullptr || line.is_on("standalone")) return;
@@ -132,6 +126,16 @@ void choose_node_rank(const CommandLine& line, AgentConfig& config) {
 
 }  // namespace
 
+bool names_endpoint(const CommandLine& line) {
+  return given(line, "master-addr") != nullptr || given(line, "rdzv-endpoint") != nullptr;
+}
+
+std::string random_job_id() {
+  const std::string hex = random_hex(16);
+  return fmt::format("{}-{}-4{}-a{}-{}", hex.substr(0, 8), hex.substr(8, 4), hex.substr(13, 3),
+                     hex.substr(17, 3), hex.substr(20));
+}
+
 std::string plan_meeting(const CommandLine& line, AgentConfig& config) {
   const bool is_static = uses_static_flags(line);
   config.nodes = node_range(line, is_static);
@@ -142,8 +146,7 @@ std::string plan_meeting(const CommandLine& line, AgentConfig& config) {
 
   MeetingPlan& meeting = config.meeting;
   const std::vector<std::string> sources = choose_endpoint(line, is_static, meeting.endpoint);
-  const bool is_named =
-      given(line, "master-addr") != nullptr || given(line, "rdzv-endpoint") != nullptr;
+  const bool is_named = names_endpoint(line);
   const bool has_port =
       given(line, "master-port") != nullptr || given(line, "rdzv-endpoint") != nullptr;
   if (config.nodes.max == 1) {

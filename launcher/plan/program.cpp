@@ -6,6 +6,7 @@
 
 #include <fmt/core.h>
 
+#include "agent/process/tool.hpp"
 #include "launcher/cli/usage_error.hpp"
 #include "rendezvous/protocol/text.hpp"
 
@@ -20,8 +21,6 @@ bool is_file(const fs::path& path) {
 }
 
 bool may(int mode, const fs::path& path) { return access(path.c_str(), mode) == 0; }
-
-bool is_runnable(const fs::path& path) { return is_file(path) && may(X_OK, path); }
 
 class Resolver {
  public:
@@ -92,15 +91,7 @@ class Resolver {
   }
 
   std::optional<fs::path> search_path(const std::string& name) const {
-    if (contains(name, "/"))
-      return is_runnable(name) ? std::optional<fs::path>(name) : std::nullopt;
-    // `sbatch --export=NONE` leaves no PATH.
-    for (const std::string& folder :
-         split(read_variable_("PATH").value_or("/usr/local/bin:/usr/bin:/bin"), ':')) {
-      fs::path candidate = fs::path(folder.empty() ? "." : folder) / name;
-      if (is_runnable(candidate)) return candidate;
-    }
-    return std::nullopt;
+    return find_on_path(name, read_variable_("PATH"));
   }
 
   Program directly(const fs::path& path) const {

@@ -153,6 +153,10 @@ void plan_program(const CommandLine& line, const Installation& installation,
 
 }  // namespace
 
+void label_merged_output(OutputOptions& output) {
+  if (output.label == LabelMode::automatic) output.label = LabelMode::always;
+}
+
 RunPlan plan_run(const CommandLine& line, const Installation& installation,
                  const ReadVariable& read_variable) {
   RunPlan plan{.torch_error_file = read_variable("TORCHELASTIC_ERROR_FILE").value_or("")};

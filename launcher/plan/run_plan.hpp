@@ -19,4 +19,7 @@ struct RunPlan {
 RunPlan plan_run(const CommandLine& line, const Installation& installation,
                  const ReadVariable& read_variable);
 
+// Lines from several nodes are of no use without their ranks.
+void label_merged_output(OutputOptions& output);
+
 }  // namespace ddprun

@@ -17,17 +17,6 @@ namespace {
 
 using Hosting = MeetingPlan::Hosting;
 
-std::string shell_words(std::vector<std::string> words) {
-  for (std::string& word : words) {
-    const bool is_plain = !word.empty() && std::ranges::all_of(word, [](unsigned char letter) {
-      return std::isalnum(letter) != 0 ||
-             contains("@%+=:,./-_", std::string(1, static_cast<char>(letter)));
-    });
-    if (!is_plain) word = "'" + join(split(word, '\''), "'\\''") + "'";
-  }
-  return join(words, " ");
-}
-
 class Table {
  public:
   explicit Table(const CommandLine& line) : line_(line) {}
@@ -88,6 +77,7 @@ class Table {
 std::string server_text(const MeetingPlan& meeting) {
   switch (meeting.hosting) {
     case Hosting::alone: return "none; one node meets nobody";
+    case Hosting::appointed:
     case Hosting::always: return meeting.endpoint.text() + ", hosted here";
     case Hosting::if_local: return meeting.endpoint.text() + ", hosted by its owner";
     case Hosting::elsewhere: return meeting.endpoint.text() + ", hosted elsewhere";
@@ -140,6 +130,31 @@ void add_command(Table& table, const Program& program) {
 }
 
 }  // namespace
+
+std::string shell_words(std::vector<std::string> words) {
+  for (std::string& word : words) {
+    const bool is_plain = !word.empty() && std::ranges::all_of(word, [](unsigned char letter) {
+      return std::isalnum(letter) != 0 ||
+             contains("@%+=:,./-_", std::string(1, static_cast<char>(letter)));
+    });
+    if (!is_plain) word = "'" + replaced(word, "'", "'\\''") + "'";
+  }
+  return join(words, " ");
+}
+
+std::string dry_run_of_hosts(const CommandLine& line, const RunPlan& plan,
+                             const std::vector<std::string>& hosts) {
+  Table table(line);
+  table.add("SETTING", "VALUE", "FROM");
+  table.add("command", shell_words(line.program), "PROGRAM");
+  table.add_flag("nnodes", node_range_text(plan.agent.nodes));
+  for (std::size_t node = 0; node < hosts.size(); ++node) {
+    table.add_flag(fmt::format("node {}", node), hosts[node],
+                   line.find("hosts") != nullptr ? "hosts" : "hostfile");
+  }
+  table.add_the_rest();
+  return table.text();
+}
 
 DryRun dry_run(const CommandLine& line, const RunPlan& plan) {
   const AgentConfig& config = plan.agent;

@@ -6,6 +6,9 @@
 
 namespace ddprun {
 
+// As a user would type them.
+std::string shell_words(std::vector<std::string> words);
+
 struct DryRun {
   std::string text;
   int exit_code = 0;  // that of a fault which this node can see by itself
@@ -13,5 +16,9 @@ struct DryRun {
 
 // The resolved plan, with the source of each setting. It lists the GPUs and opens no port.
 DryRun dry_run(const CommandLine& line, const RunPlan& plan);
+
+// The same for a job on other hosts, without what only they can know. It contacts none of them.
+std::string dry_run_of_hosts(const CommandLine& line, const RunPlan& plan,
+                             const std::vector<std::string>& hosts);
 
 }  // namespace ddprun

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "launcher/report/report_file.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/verdict/causes.hpp"
 #include "rendezvous/verdict/wording.hpp"
@@ -34,6 +35,21 @@ std::string verdict_text(const Verdict& verdict) {
                         printable(verdict.consequences, 2 * max_line_bytes));
   }
   return text;
+}
+
+std::string record_verdict(const RunPlan& plan, const Verdict& verdict) {
+  std::string text;
+  const auto write = [&](const std::string& path, const std::string& contents) {
+    if (const std::string problem = write_atomically(path, contents); !problem.empty()) {
+      text += fmt::format("ddprun: cannot write {}: {}\n", printable(path), problem);
+    }
+  };
+  if (!plan.report_file.empty())
+    write(plan.report_file, report_json(verdict, plan.agent.meeting.job_id));
+  if (!plan.torch_error_file.empty() && !verdict.succeeded()) {
+    write(plan.torch_error_file, torch_error_json(verdict.causes.front()));
+  }
+  return text + verdict_text(verdict);
 }
 
 }  // namespace ddprun

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "rendezvous/net/address.hpp"
 
@@ -9,9 +10,10 @@ namespace ddprun {
 // Where an agent meets the others, and whether it runs the server.
 struct MeetingPlan {
   enum class Hosting {
-    alone,     // a one-node job: the server is embedded and listens nowhere
-    always,    // node 0 under static flags
-    if_local,  // if this machine owns the endpoint's address
+    alone,      // a one-node job: the server is embedded and listens nowhere
+    always,     // node 0 under static flags
+    appointed,  // node 0 of a job whose endpoint ddprun chose
+    if_local,   // if this machine owns the endpoint's address
     elsewhere,
   };
 
@@ -20,6 +22,12 @@ struct MeetingPlan {
   Hosting hosting = Hosting::alone;
   bool loopback_only = true;
   bool fixed_master_port = false;  // MASTER_PORT is the endpoint's port
+  std::string key;                 // empty: connections are plain
+
+  // Also dialled, if the endpoint's host is an address or does not resolve.
+  std::vector<std::string> other_addresses;
+  // If the endpoint's port is taken the server moves to one of these, and agents search them all.
+  std::vector<int> spare_ports;
 
   std::string listen_address() const { return loopback_only ? "127.0.0.1" : ""; }
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <system_error>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -22,6 +23,8 @@ constexpr Duration slowest_retry = 200ms;
 // ddprun gets longer, because it may be tearing down the previous job.
 constexpr Duration stranger_on_port = 2s;
 constexpr Duration ddprun_on_port = 10s;
+// The same, for one of several ports that the server may be on.
+constexpr Duration stranger_on_spare_port = 1s;
 
 Cause port_in_use(int port, const std::optional<net::PortHolder>& holder) {
   return rendezvous_cause(
@@ -57,7 +60,10 @@ void MeetingPoint::open() {
 }
 
 void MeetingPoint::send(protocol::Message message) {
-  if (const auto* join = std::get_if<protocol::Join>(&message)) rival_join_ = *join;
+  if (auto* const join = std::get_if<protocol::Join>(&message)) {
+    join->is_searching = is_searching();
+    rival_join_ = *join;
+  }
   if (link_) link_->send(std::move(message));
 }
 
@@ -84,6 +90,10 @@ void MeetingPoint::connect() {
     attach(std::move(near), {});
   } else if (job_has_started_) {
     host_or_dial();  // with the addresses that worked: a job never depends on DNS again
+  } else if (plan_.hosting == Hosting::appointed) {
+    while (!try_to_host() && ++ports_tried_ <= plan_.spare_ports.size()) try_next_port();
+  } else if (is_searching() && ports_tried_ % (plan_.spare_ports.size() + 1) != 0) {
+    host_or_dial();
   } else if (plan_.hosting != Hosting::always || !try_to_host()) {
     resolve_then(&MeetingPoint::host_or_dial);
   }
@@ -94,6 +104,10 @@ void MeetingPoint::resolve_then(void (MeetingPoint::*next)()) {
       loop_, lifetime_, [host = plan_.endpoint.host] { return net::resolve(host); },
       [this, next](net::Resolution resolution) {
         resolution_ = std::move(resolution);
+        std::vector<std::string>& found = resolution_.addresses;
+        if (found.empty() || found.front() == plan_.endpoint.host) {
+          found.insert(found.end(), plan_.other_addresses.begin(), plan_.other_addresses.end());
+        }
         (this->*next)();
       });
 }
@@ -115,6 +129,9 @@ void MeetingPoint::host_or_dial() {
           return;
         }
         resolution_.addresses = {stream->remote_address()};
+        if (!plan_.key.empty()) stream->secure_as_client(plan_.key);
+        if (is_searching())
+          port_check_.after(stranger_on_spare_port, [this] { retry("no answer"); });
         attach(std::move(stream), resolution_.addresses.front());
       });
 }
@@ -136,9 +153,9 @@ bool MeetingPoint::try_to_host() {
     return false;
   }
   server_ = std::make_unique<RendezvousServer>(loop_, plan_.job_id, junk_);
-  door_->admit_agents([this](std::unique_ptr<net::Stream> stream, std::string_view bytes) {
-    server_->serve(std::move(stream), bytes);
-  });
+  door_->admit_agents([this](std::unique_ptr<net::Stream> stream,
+                             std::string_view bytes) { server_->serve(std::move(stream), bytes); },
+                      plan_.key);
   if (plan_.hosting == Hosting::always) resolve_then(&MeetingPoint::consider_rival);
   connect();
   return true;
@@ -149,7 +166,7 @@ void MeetingPoint::attach(std::unique_ptr<net::Stream> stream, const std::string
       std::move(stream), plan_.job_id,
       ServerLink::Handlers{
           .on_message = [this](protocol::Message message) { on_message(std::move(message)); },
-          .on_closed = [this](const std::string& reason) { retry(reason); },
+          .on_closed = [this](const std::string& reason) { on_closed(reason); },
           .on_junk = [this](const protocol::ProtocolError& error) { on_junk(error); }});
   handlers_.on_connected(dialed_address);
 }
@@ -162,9 +179,19 @@ void MeetingPoint::on_message(protocol::Message message) {
   handlers_.on_message(std::move(message));
 }
 
+void MeetingPoint::on_closed(const std::string& reason) {
+  if (reason != net::Stream::key_refused || job_has_started_ || is_searching()) {
+    retry(reason);
+    return;
+  }
+  fail(rendezvous_cause(
+      fmt::format("what answers at {} does not have this node's key", plan_.endpoint.text()),
+      "give every node and the server the same --key-file"));
+}
+
 void MeetingPoint::on_junk(const protocol::ProtocolError& error) {
   const auto* const mismatch = dynamic_cast<const protocol::VersionMismatch*>(&error);
-  if (job_has_started_ || (port_taken_since_ && mismatch == nullptr)) {
+  if (job_has_started_ || is_searching() || (port_taken_since_ && mismatch == nullptr)) {
     retry(error.what());
   } else if (mismatch != nullptr) {
     fail(different_version(mismatch->theirs(), protocol::version, net::host_name()));
@@ -175,13 +202,30 @@ void MeetingPoint::on_junk(const protocol::ProtocolError& error) {
   }
 }
 
+void MeetingPoint::try_next_port() {
+  std::swap(plan_.endpoint.port, plan_.spare_ports.front());
+  std::ranges::rotate(plan_.spare_ports, plan_.spare_ports.begin() + 1);
+}
+
 void MeetingPoint::retry(const std::string& reason) {
+  const std::string& shown = is_searching() ? first_ports_reason_ : reason;
+  if (is_searching()) {
+    const std::size_t ports = plan_.spare_ports.size() + 1;
+    if (ports_tried_ % ports == 0) first_ports_reason_ = reason;
+    port_check_.cancel();
+    try_next_port();
+    if (++ports_tried_ % ports != 0) {
+      retry_.after(0s, [this] { connect(); });
+      if (std::exchange(link_, nullptr)) handlers_.on_disconnected(shown);
+      return;
+    }
+  }
   link_.reset();
   // Jitter keeps thousands of agents from returning in step.
   retry_.after(retry_delay_ * std::uniform_int_distribution(50, 150)(jitter_) / 100,
                [this] { connect(); });
   retry_delay_ = std::clamp(retry_delay_ * 2, first_retry, slowest_retry);
-  handlers_.on_disconnected(reason);
+  handlers_.on_disconnected(shown);
 }
 
 void MeetingPoint::name_port_holder() {
@@ -228,6 +272,7 @@ void MeetingPoint::seek_rival() {
           try_again();
           return;
         }
+        if (!plan_.key.empty()) stream->secure_as_client(plan_.key);
         rival_link_ = std::make_unique<ServerLink>(
             std::move(stream), plan_.job_id,
             ServerLink::Handlers{handlers_.on_message, try_again, try_again});

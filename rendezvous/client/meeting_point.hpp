@@ -46,8 +46,11 @@ class MeetingPoint {
   bool try_to_host();
   void attach(std::unique_ptr<net::Stream> stream, const std::string& dialed_address);
   void on_message(protocol::Message message);
+  void on_closed(const std::string& reason);
   void on_junk(const protocol::ProtocolError& error);
   void retry(const std::string& reason);
+  void try_next_port();
+  bool is_searching() const { return !plan_.spare_ports.empty() && !job_has_started_; }
   void name_port_holder();
   void fail(Cause cause);
 
@@ -69,6 +72,8 @@ class MeetingPoint {
   Duration retry_delay_{};
   std::minstd_rand jitter_;
   bool job_has_started_ = false;
+  std::size_t ports_tried_ = 0;
+  std::string first_ports_reason_;
 
   std::optional<TimePoint> port_taken_since_;
   net::Timer port_check_;

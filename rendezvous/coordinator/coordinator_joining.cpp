@@ -30,8 +30,9 @@ void Coordinator::on_join(coordinator::Received& received, protocol::Join& join)
     on_rival(link, join, known == members_.end() && received.envelope.job_id == job_id_);
   } else if (known != members_.end()) {
     rebind(known->second, link);
-  } else if (is_over && !join.resuming) {
-    // A newcomer to a job that is over belongs to the next job on this port, and will redial.
+  } else if (!join.resuming &&
+             (is_over || (join.is_searching && received.envelope.job_id != job_id_))) {
+    // It belongs to the next job on this port, or to one on another port, and will redial.
     actions_.emplace_back(coordinator::Close{link});
   } else if (join.resuming) {
     refuse(link, job_went_on_without(join));

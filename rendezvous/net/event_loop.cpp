@@ -5,6 +5,7 @@
 #include <csignal>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
@@ -12,6 +13,8 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
+
+#include "rendezvous/net/blocked_signals.hpp"
 
 namespace ddprun::net {
 
@@ -124,16 +127,6 @@ void SignalWatch::arm() {
 }
 
 void start_thread(Callback work) {
-  struct BlockedSignals {
-    BlockedSignals() {
-      sigset_t all;
-      sigfillset(&all);
-      pthread_sigmask(SIG_BLOCK, &all, &before);
-    }
-    ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
-
-    sigset_t before{};
-  };
   const BlockedSignals inherited_by_the_thread;
   std::thread(std::move(work)).detach();
 }

@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
@@ -14,6 +15,9 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/ip/v6_only.hpp>
 #include <boost/asio/local/stream_protocol.hpp>
+#include <boost/asio/post.hpp>
+
+#include "rendezvous/net/tls.hpp"
 
 namespace ddprun::net {
 namespace {
@@ -60,9 +64,11 @@ struct Stream::State : std::enable_shared_from_this<State> {
   }
 
   void await_data() {
+    if (!handlers || is_held || std::exchange(awaiting_data, true)) return;
     socket.async_wait(Socket::wait_read, [self = shared_from_this()](error_code) {
-      self->read_once();
-      if (self->handlers) self->await_data();
+      self->awaiting_data = false;
+      if (!self->is_held) self->read_once();
+      self->await_data();
     });
   }
 
@@ -73,13 +79,42 @@ struct Stream::State : std::enable_shared_from_this<State> {
     error_code error;
     const std::size_t size = socket.read_some(asio::buffer(buffer), error);
     if (error == asio::error::would_block) return false;
-    const std::shared_ptr<Handlers> current = error ? std::move(handlers) : handlers;
     if (error) {
-      current->on_closed(error == asio::error::eof ? "the connection was closed" : error.message());
+      close(error == asio::error::eof ? "the connection was closed" : error.message());
     } else {
-      current->on_data({buffer.data(), size});
+      deliver({buffer.data(), size});
     }
     return !error;
+  }
+
+  void deliver(std::string_view bytes) {
+    std::optional<std::string> plain;
+    if (tls) {
+      try {
+        plain = tls->decrypt(bytes);
+      } catch (const TlsError&) {
+        plain.reset();
+      }
+      send(tls->take_outgoing());
+      if (!plain) {
+        close(std::string(tls->is_established() ? "what it sent was damaged" : key_refused));
+        return;
+      }
+      bytes = *plain;
+    }
+    if (const std::shared_ptr<Handlers> current = handlers; !bytes.empty()) current->on_data(bytes);
+  }
+
+  void close(const std::string& reason) { std::exchange(handlers, nullptr)->on_closed(reason); }
+
+  void send(std::string_view bytes) {
+    if (unsent.size() + bytes.size() > max_unsent_bytes) {
+      error_code ignored;
+      socket.shutdown(Socket::shutdown_both, ignored);
+      return;
+    }
+    unsent.append(bytes);
+    if (!awaiting_room) flush();
   }
 
   void flush() {
@@ -94,6 +129,10 @@ struct Stream::State : std::enable_shared_from_this<State> {
     if (awaiting_room) {
       socket.async_wait(Socket::wait_write,
                         [self = shared_from_this()](error_code) { self->flush(); });
+    } else if (on_sent) {
+      asio::post(socket.get_executor(), [self = shared_from_this()] {
+        if (self->on_sent && !self->awaiting_room) std::exchange(self->on_sent, nullptr)();
+      });
     }
   }
 
@@ -103,10 +142,15 @@ struct Stream::State : std::enable_shared_from_this<State> {
   std::shared_ptr<Handlers> handlers;
   std::string unsent;
   bool awaiting_room = false;
+  bool awaiting_data = false;
+  bool is_held = false;
+  Callback on_sent;
+  std::unique_ptr<TlsSession> tls;
 };
 
 Stream::~Stream() {
   state_->handlers.reset();
+  state_->on_sent = nullptr;
   // Closing with unread bytes would send a reset, which can overtake what was last written.
   std::array<char, 4096> discarded{};
   error_code error;
@@ -121,17 +165,33 @@ std::pair<std::unique_ptr<Stream>, std::unique_ptr<Stream>> Stream::pair(EventLo
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, fds.data()) != 0) {
     throw std::system_error(errno, std::generic_category(), "socketpair");
   }
-  const auto wrap = [&](int fd) {
-    return std::make_unique<Stream>(
-        std::make_shared<State>(Socket(loop.context(), Protocol(AF_UNIX, 0), fd)));
-  };
-  return {wrap(fds[0]), wrap(fds[1])};
+  return {adopt(loop, UniqueFd(fds[0])), adopt(loop, UniqueFd(fds[1]))};
+}
+
+std::unique_ptr<Stream> Stream::adopt(EventLoop& loop, UniqueFd socket) {
+  return std::make_unique<Stream>(
+      std::make_shared<State>(Socket(loop.context(), Protocol(AF_UNIX, 0), socket.release())));
+}
+
+void Stream::secure_as_client(const std::string& key) {
+  state_->tls = std::make_unique<TlsSession>(key, TlsSession::Role::client);
+  state_->send(state_->tls->take_outgoing());
+}
+
+void Stream::secure_as_server(const std::string& key, std::string_view received) {
+  const std::shared_ptr<State> state = state_;
+  state->tls = std::make_unique<TlsSession>(key, TlsSession::Role::server);
+  state->deliver(received);
 }
 
 void Stream::read(Handlers handlers) {
-  const bool was_reading = state_->handlers != nullptr;
   state_->handlers = std::make_shared<Handlers>(std::move(handlers));
-  if (!was_reading) state_->await_data();
+  state_->await_data();
+}
+
+void Stream::hold(bool is_held) {
+  state_->is_held = is_held;
+  state_->await_data();
 }
 
 void Stream::read_now() {
@@ -141,12 +201,12 @@ void Stream::read_now() {
 }
 
 void Stream::write(std::string_view bytes) {
-  if (state_->unsent.size() + bytes.size() > max_unsent_bytes) {
-    error_code ignored;
-    state_->socket.shutdown(Socket::shutdown_both, ignored);
-    return;
-  }
-  state_->unsent.append(bytes);
+  if (state_->tls) state_->tls->encrypt(bytes);
+  state_->send(state_->tls ? std::string_view(state_->tls->take_outgoing()) : bytes);
+}
+
+void Stream::when_sent(Callback callback) {
+  state_->on_sent = std::move(callback);
   if (!state_->awaiting_room) state_->flush();
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "rendezvous/net/event_loop.hpp"
+#include "rendezvous/protocol/unique_fd.hpp"
 
 namespace ddprun::net {
 
@@ -34,14 +35,30 @@ class Stream {
 
   static std::pair<std::unique_ptr<Stream>, std::unique_ptr<Stream>> pair(EventLoop& loop);
 
+  // Takes over a connected Unix socket.
+  static std::unique_ptr<Stream> adopt(EventLoop& loop, UniqueFd socket);
+
+  // The reason given to `on_closed` when the peer speaks, but does not hold the same key.
+  static constexpr std::string_view key_refused = "it does not have the same key";
+
+  // From here on everything is encrypted. `received` is what a server has already read; the
+  // handlers may be called for it.
+  void secure_as_client(const std::string& key);
+  void secure_as_server(const std::string& key, std::string_view received);
+
   // May be called again, also from a handler, to hand the stream to another reader.
   void read(Handlers handlers);
 
   // Delivers what has already arrived, without waiting for the loop.
   void read_now();
 
+  // While it is held, nothing is read, and the peer comes to block.
+  void hold(bool is_held);
+
   // Never blocks and never calls a handler.
   void write(std::string_view bytes);
+  // Calls back, once and not from within this call, when the kernel has taken all that was written.
+  void when_sent(Callback callback);
 
   // Empty for a Unix socket.
   std::string local_address() const;

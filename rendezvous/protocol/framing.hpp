@@ -19,16 +19,25 @@ class ProtocolError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-std::string frame(std::string_view payload);
+inline constexpr int max_json_depth = 16;
+
+std::string frame(std::string_view payload, std::size_t max_bytes = max_frame_bytes);
+
+// Throws ProtocolError, before a parser could spend memory on the nesting.
+void check_depth(std::string_view json);
 
 class FrameReader {
  public:
+  FrameReader() = default;
+  explicit FrameReader(std::size_t max_bytes) : max_bytes_(max_bytes) {}
+
   void feed(std::string_view bytes);
 
   // The next complete payload. Throws ProtocolError as soon as the bytes cannot be a frame.
   std::optional<std::string> next();
 
  private:
+  std::size_t max_bytes_ = max_frame_bytes;
   std::string buffer_;
   std::size_t consumed_ = 0;
 };

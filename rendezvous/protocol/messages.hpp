@@ -57,6 +57,7 @@ struct Join {
   bool hosts_server = false;
   bool resuming = false;       // its workers have been started
   bool seeking_rival = false;  // a node 0 that asks whether the endpoint leads to itself
+  bool is_searching = false;   // it tries several ports, and means no harm to another job
   std::optional<Cause> fault;  // why this node cannot take part
 };
 

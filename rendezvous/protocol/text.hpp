@@ -11,6 +11,11 @@ namespace ddprun {
 
 inline constexpr std::size_t max_line_bytes = 500;
 
+// Text that must cross the wire unchanged, although it need not be UTF-8.
+struct Bytes {
+  std::string text;
+};
+
 // One line of valid UTF-8 with no terminal control codes, whatever the bytes were. A line that is
 // cut ends in "...".
 std::string printable(std::string_view bytes, std::size_t max_bytes = max_line_bytes);
@@ -22,6 +27,8 @@ bool contains(std::string_view text, std::string_view part);
 // Empty fields are kept; an empty text has no fields.
 std::vector<std::string> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
+
+std::string replaced(std::string_view text, std::string_view part, std::string_view replacement);
 
 // The number, if the whole text is one.
 template <class Number>

@@ -17,6 +17,12 @@ inline constexpr Duration answer = 2s;
 inline constexpr Duration longest_settling = 500ms;
 // How long a set-up mistake is kept for nodes that have not arrived yet.
 inline constexpr Duration tell_latecomers = 3s;
+// How far apart a scheduler's signals to the processes of one job may arrive.
+inline constexpr Duration scheduler_spread = 300ms;
+
+// How long a blocked stdout or stderr can keep ddprun from exiting after a failure or a signal.
+inline constexpr Duration blocked_output = 2s;
+
 // How long SIGKILL gets to work before a process is given up on.
 inline constexpr Duration unkillable = 5s;
 

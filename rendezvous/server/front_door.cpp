@@ -4,8 +4,11 @@
 
 #include <fmt/core.h>
 
+#include "rendezvous/net/tls.hpp"
+#include "rendezvous/protocol/codec.hpp"
 #include "rendezvous/protocol/framing.hpp"
 #include "rendezvous/server/store_server.hpp"
+#include "rendezvous/verdict/causes.hpp"
 
 namespace ddprun {
 
@@ -35,14 +38,41 @@ void FrontDoor::greet(std::unique_ptr<net::Stream> stream) {
 }
 
 void FrontDoor::sort(std::uint64_t id, std::string_view first_bytes) {
+  const bool offers_key = first_bytes.front() == net::TlsSession::first_byte;
+  if (offers_key && !key_.empty()) {
+    ask_for_key(id, first_bytes);
+    return;
+  }
   std::unique_ptr<net::Stream> stream = std::move(silent_.extract(id).mapped());
-  if (agents_ && first_bytes.front() == protocol::frame_magic.front()) {
+  const bool is_agent = agents_ && first_bytes.front() == protocol::frame_magic.front();
+  if (is_agent && key_.empty()) {
     agents_(std::move(stream), first_bytes);
+  } else if (is_agent || (agents_ && offers_key)) {
+    // To a peer in a TLS handshake, any plain answer says that the keys differ.
+    const Cause refusal = rendezvous_cause("the server admits only nodes that hold its key",
+                                           "give every node the same --key-file");
+    stream->write(protocol::encode(protocol::Envelope{.message = Verdict{.causes = {refusal}}}));
+    junk_.note(stream->remote_address(),
+               is_agent ? "it has no key" : "it speaks TLS, but this job has no key");
   } else if (store_clients_ && StoreServer::is_greeting(first_bytes.front())) {
     store_clients_(std::move(stream), first_bytes);
   } else {
     junk_.note(stream->remote_address(), "it speaks neither ddprun's protocol nor PyTorch's");
   }
+}
+
+void FrontDoor::ask_for_key(std::uint64_t id, std::string_view first_bytes) {
+  net::Stream& stream = *silent_.at(id);
+  stream.read({.on_data =
+                   [this, id](std::string_view bytes) {
+                     agents_(std::move(silent_.extract(id).mapped()), bytes);
+                   },
+               .on_closed =
+                   [this, id, address = stream.remote_address()](const std::string& reason) {
+                     if (reason == net::Stream::key_refused) junk_.note(address, reason);
+                     silent_.erase(id);
+                   }});
+  stream.secure_as_server(key_, first_bytes);
 }
 
 }  // namespace ddprun

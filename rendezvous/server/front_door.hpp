@@ -36,7 +36,11 @@ class FrontDoor {
 
   FrontDoor(std::unique_ptr<net::Listener> listener, JunkLog& junk);
 
-  void admit_agents(Entrance entrance) { agents_ = std::move(entrance); }
+  // With a key, only those who prove that they hold it get in.
+  void admit_agents(Entrance entrance, std::string key) {
+    agents_ = std::move(entrance);
+    key_ = std::move(key);
+  }
   void admit_store_clients(Entrance entrance) { store_clients_ = std::move(entrance); }
 
   int port() const { return listener_->port(); }
@@ -45,10 +49,12 @@ class FrontDoor {
  private:
   void greet(std::unique_ptr<net::Stream> stream);
   void sort(std::uint64_t id, std::string_view first_bytes);
+  void ask_for_key(std::uint64_t id, std::string_view first_bytes);
 
   std::unique_ptr<net::Listener> listener_;
   JunkLog& junk_;
   Entrance agents_;
+  std::string key_;
   Entrance store_clients_;
   std::map<std::uint64_t, std::unique_ptr<net::Stream>> silent_;
   std::uint64_t next_id_ = 0;

@@ -192,6 +192,20 @@ Cause lost_nodes_cause(const std::vector<const NodeFile*>& nodes) {
   return cause;
 }
 
+Cause lost_launcher_cause(int node_rank, const std::string& host, const std::string& how) {
+  const std::string problem = fmt::format("the connection between the launcher and {} was lost: {}",
+                                          node_name(node_rank, host), how);
+  return {.kind = CauseKind::node_lost,
+          .exit_code = exit_code::infrastructure,
+          .node_rank = node_rank,
+          .host = host,
+          .headline = problem,
+          .summary = problem,
+          .advice = fmt::format("check that {} is up and reachable, and whether something killed "
+                                "ddprun or ssh",
+                                host)};
+}
+
 Cause stop_cause(const StopRequest& request) {
   Cause cause{.kind = CauseKind::stopped,
               .exit_code = exit_code::signal_base + request.signal,

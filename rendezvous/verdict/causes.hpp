@@ -32,6 +32,7 @@ Cause early_exit_cause(const Witnesses& gone, const Witnesses& waiting);
 Cause stall_cause(const std::vector<Witness>& absent, const Witnesses& timed_out);
 Cause undetermined_cause(const std::vector<Witness>& failed, const std::vector<Witness>& unharmed);
 Cause lost_nodes_cause(const std::vector<const NodeFile*>& nodes);
+Cause lost_launcher_cause(int node_rank, const std::string& host, const std::string& how);
 Cause stop_cause(const StopRequest& request);
 Cause rendezvous_cause(std::string problem, std::string advice);
 

@@ -3,8 +3,10 @@
 find_package(Threads REQUIRED)
 
 macro(ddprun_require name version debian_package conda_package)
-  find_package(${name} ${version} CONFIG QUIET)
-  if(NOT ${name}_FOUND)
+  if(NOT ${name}_HEADERS)
+    find_package(${name} ${version} CONFIG QUIET)
+  endif()
+  if(NOT ${name}_FOUND AND NOT ${name}_HEADERS)
     list(APPEND missing "${name} ${version}")
     string(APPEND debian_packages " ${debian_package}")
     string(APPEND conda_packages " ${conda_package}")
@@ -15,6 +17,9 @@ ddprun_require(Boost 1.81 libboost-dev libboost-devel)
 ddprun_require(CLI11 2.1 libcli11-dev cli11)
 ddprun_require(fmt 9 libfmt-dev fmt)
 ddprun_require(nlohmann_json 3.11 nlohmann-json3-dev nlohmann_json)
+# The library itself is loaded when a job has a key.
+find_path(OpenSSL_HEADERS openssl/ssl.h)
+ddprun_require(OpenSSL 1.1.1 libssl-dev openssl)
 
 if(missing)
   list(JOIN missing ", " missing)

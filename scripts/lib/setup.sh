@@ -62,7 +62,7 @@ install_build_packages() {
   local boost
   boost=$(boost_package)
   install_packages g++ cmake ninja-build ccache ${boost:+"$boost"} libcli11-dev libfmt-dev \
-    nlohmann-json3-dev zlib1g-dev libgloo-dev libopenblas-dev "$@"
+    nlohmann-json3-dev libssl-dev zlib1g-dev libgloo-dev libopenblas-dev "$@"
 }
 
 # Unpacks a package into build/tools instead of installing it, for one that would bring a service.

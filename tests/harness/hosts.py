@@ -1,12 +1,13 @@
 """Test hosts: network, host-name and mount namespaces on one private bridge.
 
-They live in a user namespace, so they need no privileges and can reach nothing else.
+They can reach nothing else. By default they live in a user namespace and need no privileges. For
+servers that need the real root, they live in a pid namespace instead, which ends with its holder.
 """
 
 import subprocess
 
 from harness.paths import NFT
-from harness.processes import wait_until
+from harness.processes import children_of, wait_until
 
 
 def why_unavailable():
@@ -19,18 +20,22 @@ def why_unavailable():
 class Namespace:
     """Held open by a process that ends when its input closes, also if the tests are killed."""
 
-    def __init__(self, create):
-        command = [*create, "sh", "-c", "echo up; exec cat"]
+    def __init__(self, create, outer):
+        # Bash reaps orphans while it waits, as a pid 1 must.
+        command = [*create, "bash", "-c", "echo $$; cat; exit"]
         self.holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        assert self.holder.stdout.readline() == b"up\n"
+        self.inner_pid = int(self.holder.stdout.readline())
+        self.outer = outer
+        target = children_of(self.holder.pid)[0] if "--pid" in outer else self.holder.pid
         self.enter = [
             "nsenter",
-            "--target",
-            str(self.holder.pid),
-            "--user",
-            "--preserve-credentials",
+            f"--target={target}",
+            *outer,
+            "--net",
+            "--uts",
+            "--mount",
+            "--wd=.",
         ]
-        self.enter += ["--net", "--uts", "--mount", "--wd=."]
 
     def run(self, *command, text=None):
         subprocess.run([*self.enter, *map(str, command)], input=text, text=True, check=True)
@@ -47,12 +52,12 @@ class Namespace:
 
 class Host(Namespace):
     def __init__(self, network, number, name, ipv6):
-        super().__init__([*network.enter, "unshare", "--net", "--uts", "--mount"])
+        super().__init__([*network.enter, "unshare", "--net", "--uts", "--mount"], network.outer)
         self.name = name
         self.ip_address = f"fd00:211::{number}" if ipv6 else f"10.211.0.{number}"
         self.address = f"[{self.ip_address}]" if ipv6 else self.ip_address
         network.ip(
-            f"link add port{number} type veth peer name eth0 netns {self.holder.pid}",
+            f"link add port{number} type veth peer name eth0 netns {self.inner_pid}",
             f"link set port{number} master bridge0 up",
         )
         suffix = "/64 dev eth0 nodad" if ipv6 else "/24 dev eth0"
@@ -96,8 +101,12 @@ class Host(Namespace):
 
 
 class Network(Namespace):
-    def __init__(self, directory):
-        super().__init__(["unshare", "--user", "--map-root-user", "--net", "--uts", "--mount"])
+    def __init__(self, directory, as_root=False):
+        if as_root:
+            create, outer = ["--pid", "--fork", "--mount-proc", "--ipc"], ["--pid", "--ipc"]
+        else:
+            create, outer = ["--user", "--map-root-user"], ["--user", "--preserve-credentials"]
+        super().__init__(["unshare", *create, "--net", "--uts", "--mount"], outer)
         self.directory = directory
         self.hosts = []
         # No name server: a look-up fails at once, and sends nothing.

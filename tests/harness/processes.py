@@ -18,7 +18,8 @@ from pathlib import Path
 
 from harness.paths import DDPRUN, PYTHON
 
-PATIENCE = 90
+# Seconds. Lower it to see a hang sooner.
+PATIENCE = int(os.environ.get("DDPRUN_TEST_PATIENCE", "90"))
 SYS_PIDFD_OPEN = 434
 MARKER = "DDPRUN_TEST_MARKER"
 # Whatever of these the tests were started with must not steer the launcher.

@@ -1,10 +1,14 @@
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from harness import hosts
-from harness.processes import Launcher
+from harness.cluster import Cluster
+from harness.paths import DDPRUN
+from harness.processes import Launcher, wait_until
 
 
 def pytest_configure():
@@ -30,6 +34,31 @@ def network(tmp_path):
     bridge = hosts.Network(tmp_path)
     yield bridge
     bridge.close()
+
+
+@pytest.fixture(scope="session")
+def running_cluster():
+    if os.geteuid() != 0:
+        skip_unless_ci("Slurm and sshd need root")
+    # Short, because it holds a Unix socket.
+    with tempfile.TemporaryDirectory() as directory:
+        cluster = Cluster(Path(directory))
+        yield cluster
+        cluster.close()
+
+
+@pytest.fixture
+def cluster(running_cluster, ddprun):
+    """Commands find ddprun on PATH, and no process of a job may outlive the test."""
+    ddprun.environment["PATH"] = f"{DDPRUN.parent}:/usr/bin:/usr/sbin"
+    del ddprun.environment["CUDA_VISIBLE_DEVICES"]
+    yield running_cluster
+    running_cluster.slurm("scancel", "--user=root", "--state=PENDING")
+    try:
+        wait_until(lambda: not running_cluster.launchers(), "the launchers to exit")
+    finally:
+        running_cluster.slurm("scancel", "--user=root")
+        running_cluster.wait_until_idle()
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ def check_installation(ddprun, prefix):
     assert program.read_bytes().startswith(b"\x7fELF")
     for binary in [program, *prefix.glob("lib/ddprun/*"), prefix / "libexec/ddprun/train"]:
         assert str(ROOT) not in run("ldd", binary)
+    assert "ddprun 0" in run(prefix / "bin/ddprun-srun", "--", "--version")
     for pattern in ("man/man1/ddprun.1*", "bash-completion/completions/ddprun", "zsh/*/_ddprun"):
         assert list(prefix.glob(f"share/{pattern}")), pattern
 

@@ -126,8 +126,8 @@ TEST_CASE("an abort is judged by the C++ exception behind it") {
   const auto aborted = [](const std::string& what) {
     return report_of(
         ended_with(0, SIGABRT,
-               {"terminate called after throwing an instance of 'c10::DistBackendError'",
-                "  what():  " + what}));
+                   {"terminate called after throwing an instance of 'c10::DistBackendError'",
+                    "  what():  " + what}));
   };
   CHECK(aborted("Watchdog caught collective operation timeout").finding == Finding::timed_out);
   CHECK(aborted("NCCL error: remote process exited or there was a network error").finding ==

@@ -173,3 +173,7 @@ def install() -> None:
     hook = _Hook(os.environ["DDPRUN_AGENT_SOCKET"], int(os.environ["RANK"]))
     hook.start_answering()
     hook.record_crashes(os.environ.get("DDPRUN_CRASH_FILE", ""))
+    if "SLURM_STEP_ID" in os.environ:
+        from . import slurm
+
+        slurm.install()

@@ -1,0 +1,98 @@
+#pragma once
+
+// What a launcher and an agent that it started say to each other, on the agent's stdin and stdout.
+// Unlike the rendezvous protocol this carries a command, so it runs only over what has already
+// authenticated the user.
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "agent/output/output_options.hpp"
+#include "rendezvous/protocol/framing.hpp"
+#include "rendezvous/protocol/text.hpp"
+#include "rendezvous/protocol/verdict.hpp"
+
+namespace ddprun::tether {
+
+// The agent's first bytes. A login script may have printed anything before them.
+inline constexpr std::string_view greeting = "\nddprun: ready for orders\n";
+inline constexpr Duration heartbeat_interval = 2s;
+// An order holds arguments and environment in hex.
+inline constexpr std::size_t max_frame_bytes = std::size_t{8} << 20;
+
+struct Heartbeat {};
+
+// From the launcher.
+
+struct GivenSetting {
+  std::string flag;
+  Bytes value;
+  std::string source;
+};
+
+struct Server {
+  int port = 0;
+  std::vector<std::string> addresses;  // the likeliest first
+};
+
+struct Order {
+  Bytes directory;
+  std::vector<GivenSetting> settings;
+  std::vector<Bytes> program;
+  std::vector<Bytes> environment;  // NAME=VALUE
+  std::string secret;
+  bool on_one_machine = false;
+  std::optional<Server> server;  // absent for node 0, which answers with its own
+  Display display;
+};
+
+struct Signal {
+  int signal = 0;
+};
+
+struct Input {
+  Bytes bytes;  // empty at the end
+};
+
+// The job cannot go on.
+struct Abort {
+  Cause cause;
+};
+
+// From the agent.
+
+struct WantsInput {};
+
+struct Output {
+  StandardStream stream = StandardStream::out;
+  int source = 0;  // a rank, or -1 for ddprun's own lines
+  std::string label;
+  std::string text;
+};
+
+struct Ended {
+  Verdict verdict;
+  bool is_shared = false;  // it came from the server, and is every node's
+};
+
+using Message = std::variant<Heartbeat, Order, Signal, Input, Abort, Display, Server, WantsInput,
+                             Ended, Output>;
+
+// Returns a whole frame.
+std::string encode(const Message& message);
+std::string encode_output(StandardStream stream, int source, std::string_view label,
+                          std::string_view text);
+
+class Reader {
+ public:
+  void feed(std::string_view bytes) { frames_.feed(bytes); }
+  // Throws ProtocolError.
+  std::optional<Message> next();
+
+ private:
+  protocol::FrameReader frames_{max_frame_bytes};
+};
+
+}  // namespace ddprun::tether

@@ -1,0 +1,87 @@
+#include "agent/tether/tether.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+
+#include "rendezvous/protocol/overloaded.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+
+Tether::Tether(net::EventLoop& loop, Console& console, const TetherOptions& options,
+               Duration timeout, Handlers handlers)
+    : console_(console),
+      from_launcher_(options.from_launcher),
+      reader_(options.unread),
+      timeout_(std::max(timeout, 3 * tether::heartbeat_interval)),
+      handlers_(std::move(handlers)),
+      stdin_(std::make_shared<Destination>(UniqueFd(options.to_workers_stdin), "stdin")),
+      stdin_writer_(loop, {.on_room = [] {}, .on_error = [](const std::string&, int) {}}),
+      heartbeat_(loop) {
+  watch_.emplace(loop, from_launcher_, [this] { read_some(); });
+  heartbeat_.after(0s, [this] {
+    beat();
+    take_messages();
+  });
+}
+
+void Tether::read_some() {
+  std::array<char, 65536> buffer;
+  const ssize_t size = read(from_launcher_, buffer.data(), buffer.size());
+  if (size < 0 && (errno == EAGAIN || errno == EINTR)) return;
+  if (size <= 0) {
+    break_off("it was closed");
+    return;
+  }
+  silent_beats_ = 0;
+  reader_.feed({buffer.data(), static_cast<std::size_t>(size)});
+  take_messages();
+}
+
+void Tether::take_messages() {
+  const auto obey = Overloaded{
+      [&](tether::Signal& request) { handlers_.on_signal(request.signal); },
+      [&](tether::Abort& abort) { handlers_.on_abort(std::move(abort.cause)); },
+      [&](tether::Input& input) { pass_on(input.bytes.text); },
+      [&](Display& display) {
+        console_.follow(display);
+        handlers_.on_signal(SIGWINCH);
+      },
+      [](auto&) {},
+  };
+  try {
+    while (std::optional<tether::Message> message = reader_.next()) std::visit(obey, *message);
+  } catch (const protocol::ProtocolError& error) {
+    break_off(error.what());
+  }
+}
+
+// More is asked for only when the pipe has taken this, so unread input never delays a signal.
+void Tether::pass_on(const std::string& input) {
+  if (input.empty()) {
+    stdin_.reset();
+  } else if (stdin_) {
+    stdin_writer_.write(stdin_, input);
+    stdin_writer_.flush(Duration::max(), [this](bool) { ask_for_input(); });
+  }
+}
+
+void Tether::beat() {
+  if (silent_beats_++ * tether::heartbeat_interval >= timeout_) {
+    break_off("it was silent for " + duration_text(timeout_));
+    return;
+  }
+  if (!console_.is_full(StandardStream::out)) console_.tell_launcher(tether::Heartbeat{});
+  heartbeat_.after(tether::heartbeat_interval, [this] { beat(); });
+}
+
+void Tether::break_off(const std::string& how) {
+  watch_.reset();
+  heartbeat_.cancel();
+  handlers_.on_broken(how);
+}
+
+}  // namespace ddprun

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "agent/output/console.hpp"
+#include "agent/tether/messages.hpp"
+
+namespace ddprun {
+
+struct TetherOptions {
+  int from_launcher = -1;
+  tether::Reader unread;  // what came behind the order
+  int to_workers_stdin = -1;
+  Display display;
+};
+
+// An agent's end of its link to the launcher that started it. What it sends goes through the
+// console, so that it keeps its place among the workers' output.
+class Tether {
+ public:
+  struct Handlers {
+    std::function<void(int signal)> on_signal;
+    std::function<void(Cause)> on_abort;
+    std::function<void(const std::string& how)> on_broken;
+  };
+
+  Tether(net::EventLoop& loop, Console& console, const TetherOptions& options, Duration timeout,
+         Handlers handlers);
+
+  // From here on the launcher's stdin is fed to ours.
+  void ask_for_input() { console_.tell_launcher(tether::WantsInput{}); }
+
+ private:
+  void read_some();
+  void take_messages();
+  void pass_on(const std::string& input);
+  void beat();
+  void break_off(const std::string& how);
+
+  Console& console_;
+  int from_launcher_;
+  tether::Reader reader_;
+  Duration timeout_;
+  Handlers handlers_;
+  std::shared_ptr<Destination> stdin_;
+  Writer stdin_writer_;
+  // Counted in beats, so that time in which this process did not run does not count.
+  int silent_beats_ = 0;
+  net::Timer heartbeat_;
+  std::optional<net::ReadWatch> watch_;
+};
+
+}  // namespace ddprun

@@ -1,0 +1,162 @@
+#include "launcher/fan_out/conductor.hpp"
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "rendezvous/verdict/causes.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+
+conductor::Actions Conductor::start() { return advance(); }
+
+conductor::Actions Conductor::on_ready(int node) {
+  nodes_.at(node).stage = Stage::ready;
+  return advance();
+}
+
+conductor::Actions Conductor::on_server(tether::Server server) {
+  server_ = std::move(server);
+  return advance();
+}
+
+conductor::Actions Conductor::on_ended(int node, tether::Ended ended) {
+  nodes_.at(node).stage = Stage::ended;
+  const Verdict& verdict = ended.verdict;
+  // A node that judged a running job alone may be the one that was cut off, and speaks for no
+  // other.
+  const bool ends_all = !verdict.succeeded() && (ended.is_shared || verdict.nodes == 0);
+  const bool is_better = !best_ || (ended.is_shared && !best_->is_shared);
+  if (ends_all && is_better) abort_all(verdict.causes.front());
+  if (is_better) best_ = std::move(ended);
+  return advance();
+}
+
+conductor::Actions Conductor::on_gone(int node, const Departure& departure) {
+  leave(node, departure);
+  return advance();
+}
+
+void Conductor::leave(int node, const Departure& departure) {
+  const Stage stage = nodes_.at(node).stage;
+  dismiss(node);
+  given_exit_code_ = departure.exit_code;
+  if (stage == Stage::ended || given_exit_code_) return;
+
+  Cause cause = lost_launcher_cause(node, cast_.hosts[node], departure.how);
+  if (stage != Stage::ordered) {
+    cause.kind = CauseKind::spawn;
+    cause.headline = cause.summary =
+        fmt::format("cannot start {}: {}", node_name(node, cast_.hosts[node]), departure.how);
+  }
+  if (!departure.advice.empty() || stage != Stage::ordered) cause.advice = departure.advice;
+  own_causes_.push_back(cause);
+  abort_all(cause);
+}
+
+void Conductor::dismiss(int node) {
+  if (std::exchange(nodes_[node].stage, Stage::gone) != Stage::gone) {
+    actions_.emplace_back(conductor::HangUp{node});
+  }
+}
+
+void Conductor::abort_all(const Cause& cause) {
+  for (int node = 0; node < std::ssize(nodes_); ++node) {
+    if (nodes_[node].stage < Stage::ordered) {
+      dismiss(node);
+    } else if (nodes_[node].stage != Stage::gone) {
+      actions_.emplace_back(conductor::Tell{node, tether::Abort{cause}});
+    }
+  }
+}
+
+conductor::Actions Conductor::on_stop(int signal) {
+  // The second Ctrl-C kills the workers, and the third gives up on nodes that do not answer.
+  constexpr int last_interrupt = 3;
+  if (stop_signal_ == 0) stop_signal_ = signal;
+  const bool gives_up = signal == SIGINT && ++interrupts_ >= last_interrupt;
+  for (int node = 0; node < std::ssize(nodes_); ++node) {
+    if (gives_up || nodes_[node].stage < Stage::ordered) {
+      dismiss(node);
+    } else if (nodes_[node].stage != Stage::gone) {
+      actions_.emplace_back(conductor::Tell{node, tether::Signal{signal}});
+    }
+  }
+  return advance();
+}
+
+conductor::Actions Conductor::on_user_signal(int signal) {
+  const auto running = std::ranges::find(nodes_, Stage::ordered, &Node::stage);
+  if (running == nodes_.end()) return {};
+  return {conductor::Tell{static_cast<int>(running - nodes_.begin()), tether::Signal{signal}}};
+}
+
+conductor::Actions Conductor::on_heartbeat(bool is_listening) {
+  if (cast_.is_self_directed) return {};
+  const Duration brief = 3 * tether::heartbeat_interval;
+  const Duration limit = best_ || !own_causes_.empty() || stop_signal_ != 0
+                             ? brief
+                             : std::max(brief, cast_.node_timeout);
+  for (int node = 0; node < std::ssize(nodes_); ++node) {
+    Node& state = nodes_[node];
+    if (state.stage < Stage::ready || state.stage == Stage::gone) continue;
+    actions_.emplace_back(conductor::Tell{node, tether::Heartbeat{}});
+    if (state.stage == Stage::ready || !is_listening) continue;
+    if (state.silent_beats++ * tether::heartbeat_interval >= limit) {
+      leave(node, {"it was silent for " + duration_text(limit)});
+    }
+  }
+  constexpr int beats_between_reminders = 15;
+  if (beats_++ % beats_between_reminders == 0) say_who_is_missing();
+  return advance();
+}
+
+void Conductor::say_who_is_missing() {
+  std::vector<std::string> hosts;
+  for (std::size_t node = 0; node < nodes_.size(); ++node) {
+    if (nodes_[node].stage == Stage::opening) hosts.push_back(cast_.hosts[node]);
+  }
+  if (!hosts.empty())
+    actions_.emplace_back(conductor::Say{"waiting to reach " + join(hosts, ", ")});
+}
+
+conductor::Actions Conductor::advance() {
+  auto opening = std::ranges::count(nodes_, Stage::opening, &Node::stage);
+  for (int node = 0; node < std::ssize(nodes_); ++node) {
+    Stage& stage = nodes_[node].stage;
+    if (stage == Stage::unopened && opening++ < most_opening) {
+      stage = cast_.is_self_directed ? Stage::ordered : Stage::opening;
+      actions_.emplace_back(conductor::Open{node});
+    } else if (stage == Stage::ready && (node == 0 || server_ || !cast_.needs_server)) {
+      stage = Stage::ordered;
+      actions_.emplace_back(
+          conductor::GiveOrder{node, cast_.needs_server ? server_ : std::nullopt});
+    }
+  }
+
+  const bool all_gone = std::ranges::count(nodes_, Stage::gone, &Node::stage) == std::ssize(nodes_);
+  if (all_gone && !std::exchange(is_concluded_, true)) {
+    const std::optional<Verdict> verdict =
+        given_exit_code_ ? std::nullopt : std::optional(final_verdict());
+    actions_.emplace_back(conductor::Conclude{
+        verdict, verdict ? verdict->exit_code() : given_exit_code_.value_or(0)});
+  }
+  return std::exchange(actions_, {});
+}
+
+Verdict Conductor::final_verdict() const {
+  Verdict verdict = best_ ? best_->verdict : Verdict{};
+  const bool is_shared = best_ && best_->is_shared;
+  if (!is_shared && !own_causes_.empty()) verdict.causes = {own_causes_.front()};
+  // The nodes know only that they were told to stop, and not by whom.
+  const bool is_our_stop = verdict.stopped() || (!best_ && own_causes_.empty());
+  if (stop_signal_ != 0 && is_our_stop) {
+    verdict.causes = {stop_cause({.signal = stop_signal_, .host = cast_.launcher_host})};
+  }
+  return verdict;
+}
+
+}  // namespace ddprun

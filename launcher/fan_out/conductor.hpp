@@ -1,0 +1,98 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "launcher/fan_out/transport.hpp"
+
+namespace ddprun {
+
+namespace conductor {
+
+struct Open {
+  int node = 0;
+};
+struct GiveOrder {
+  int node = 0;
+  std::optional<tether::Server> server;
+};
+struct Tell {
+  int node = 0;
+  tether::Message message;
+};
+struct HangUp {
+  int node = 0;
+};
+struct Say {
+  std::string text;
+};
+struct Conclude {
+  std::optional<Verdict> verdict;  // absent if the nodes have given it themselves
+  int exit_code = 0;
+};
+using Action = std::variant<Open, GiveOrder, Tell, HangUp, Say, Conclude>;
+using Actions = std::vector<Action>;
+
+}  // namespace conductor
+
+// The launcher of a job that it starts on every node: whom to open, order and stop, and which
+// verdict to print. The nodes supervise the job among themselves. It does no I/O, and counts time
+// in heartbeats.
+class Conductor {
+ public:
+  // sshd begins to drop connections when more are logging in, and a jump host sees them all.
+  static constexpr int most_opening = 10;
+
+  struct Cast {
+    std::vector<std::string> hosts;
+    std::string launcher_host;
+    bool needs_server = false;      // the others are ordered once node 0 has said where it listens
+    bool is_self_directed = false;  // its one transport takes no orders, and sends nothing
+    Duration node_timeout{};
+  };
+
+  explicit Conductor(Cast cast) : cast_(std::move(cast)), nodes_(cast_.hosts.size()) {}
+
+  conductor::Actions start();
+  conductor::Actions on_ready(int node);
+  conductor::Actions on_server(tether::Server server);
+  conductor::Actions on_ended(int node, tether::Ended ended);
+  conductor::Actions on_gone(int node, const Departure& departure);
+  conductor::Actions on_stop(int signal);
+  // For every rank, so one node is enough.
+  conductor::Actions on_user_signal(int signal);
+  // `is_listening` is false while the nodes are held.
+  conductor::Actions on_heartbeat(bool is_listening);
+  void note_life(int node) { nodes_.at(node).silent_beats = 0; }
+
+ private:
+  enum class Stage { unopened, opening, ready, ordered, ended, gone };
+
+  struct Node {
+    Stage stage = Stage::unopened;
+    int silent_beats = 0;
+  };
+
+  void leave(int node, const Departure& departure);
+  void dismiss(int node);
+  void abort_all(const Cause& cause);
+  void say_who_is_missing();
+  conductor::Actions advance();
+  Verdict final_verdict() const;
+
+  Cast cast_;
+  std::vector<Node> nodes_;
+  conductor::Actions actions_;
+  std::optional<tether::Server> server_;
+  int beats_ = 0;
+  int stop_signal_ = 0;
+  int interrupts_ = 0;
+  std::vector<Cause> own_causes_;
+  std::optional<tether::Ended> best_;
+  std::optional<int> given_exit_code_;
+  bool is_concluded_ = false;
+};
+
+}  // namespace ddprun

@@ -1,0 +1,180 @@
+#include "launcher/fan_out/fan_out.hpp"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <deque>
+#include <thread>
+#include <utility>
+
+#include "agent/host/resources.hpp"
+#include "agent/process/signals.hpp"
+#include "launcher/report/verdict_text.hpp"
+#include "rendezvous/net/blocked_signals.hpp"
+#include "rendezvous/protocol/overloaded.hpp"
+#include "rendezvous/protocol/timing.hpp"
+
+namespace ddprun {
+namespace {
+
+// Empty at the end.
+std::string read_stdin() {
+  std::array<char, 32768> buffer;
+  while (true) {
+    const ssize_t size = read(STDIN_FILENO, buffer.data(), buffer.size());
+    // A terminal refuses a job in the background, which may yet be brought to the foreground.
+    const bool may_change =
+        size < 0 && (errno == EAGAIN || (errno == EIO && tcgetpgrp(STDIN_FILENO) > 0));
+    if (!may_change) return {buffer.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
+    std::this_thread::sleep_for(200ms);
+  }
+}
+
+// Carries out the conductor's actions, and relays the streams.
+class Launcher {
+ public:
+  explicit Launcher(const FanOut& plan)
+      : plan_(plan),
+        conductor_(plan.cast),
+        transports_(plan.nodes.size()),
+        signals_(loop_, signals_to_watch(plan.run.agent.stop_signals),
+                 [this](int signal) { on_signal(signal); }) {
+    console_.on_room([this] { hold_all(false); });
+  }
+
+  int run() {
+    carry_out(conductor_.start());
+    beat_later();
+    loop_.run();
+    block_all_signals();
+    return exit_code_;
+  }
+
+ private:
+  void beat_later() {
+    heartbeat_.after(tether::heartbeat_interval, [this] {
+      beat_later();
+      carry_out(conductor_.on_heartbeat(!is_held_));
+    });
+  }
+
+  void on_signal(int signal) {
+    if (std::ranges::count(plan_.run.agent.stop_signals, signal) > 0) {
+      // The nodes' verdicts are queued behind their output.
+      console_.lose_patience(timing::blocked_output);
+      if (!give_up_output_.is_set())
+        give_up_output_.after(timing::blocked_output, [this] { give_up_output(); });
+      carry_out(conductor_.on_stop(signal));
+    } else if (signal == SIGWINCH) {
+      for (const auto& transport : transports_) {
+        if (transport) transport->send(own_display());
+      }
+    } else {
+      carry_out(conductor_.on_user_signal(signal));
+    }
+  }
+
+  void give_up_output() {
+    drops_output_ = true;
+    hold_all(false);
+  }
+
+  void on_message(int node, tether::Message& message) {
+    conductor_.note_life(node);
+    std::visit(
+        Overloaded{
+            [&](const tether::Output& output) { show(output); },
+            [&](tether::Server& server) { carry_out(conductor_.on_server(std::move(server))); },
+            [&](tether::Ended& ended) { carry_out(conductor_.on_ended(node, std::move(ended))); },
+            [&](tether::WantsInput) { feed(node); },
+            [](const auto&) {},
+        },
+        message);
+  }
+
+  void show(const tether::Output& output) {
+    if (drops_output_ && console_.is_full(output.stream)) return;
+    console_.show(output.stream, output.source, output.label, output.text);
+    if (!drops_output_ && console_.is_full(output.stream)) hold_all(true);
+  }
+
+  void hold_all(bool is_held) {
+    if (std::exchange(is_held_, is_held) == is_held) return;
+    for (const auto& transport : transports_) {
+      if (transport) transport->hold(is_held);
+    }
+  }
+
+  void feed(int node) {
+    net::run_in_background(loop_, lifetime_, read_stdin, [this, node](std::string bytes) {
+      if (transports_[node]) transports_[node]->send(tether::Input{{std::move(bytes)}});
+    });
+  }
+
+  void carry_out(conductor::Actions actions) {
+    for (conductor::Action& action : actions)
+      std::visit([this](auto& each) { perform(each); }, action);
+  }
+
+  void perform(conductor::Open open) {
+    const int node = open.node;
+    transports_[node] = plan_.nodes[node].transport(
+        loop_,
+        {.on_ready = [this, node] { carry_out(conductor_.on_ready(node)); },
+         .on_message = [this, node](tether::Message message) { on_message(node, message); },
+         .on_gone = [this,
+                     node](const Departure& how) { carry_out(conductor_.on_gone(node, how)); }});
+  }
+
+  void perform(conductor::GiveOrder& give) {
+    tether::Order order = plan_.order;
+    const std::vector<tether::GivenSetting>& own = plan_.nodes[give.node].settings;
+    order.settings.insert(order.settings.end(), own.begin(), own.end());
+    order.server = std::move(give.server);
+    order.display = own_display();
+    transports_[give.node]->send(order);
+  }
+
+  void perform(const conductor::Tell& tell) { transports_[tell.node]->send(tell.message); }
+  void perform(conductor::HangUp hang_up) { transports_[hang_up.node].reset(); }
+  void perform(const conductor::Say& say) { console_.say(say.text); }
+
+  void perform(const conductor::Conclude& conclusion) {
+    exit_code_ = conclusion.exit_code;
+    net::run_in_background(
+        loop_, lifetime_,
+        [run = plan_.run, verdict = conclusion.verdict] {
+          return verdict ? record_verdict(run, *verdict) : "";
+        },
+        [this](const std::string& block) {
+          console_.finish(block, exit_code_ == 0, [this] { loop_.stop(); });
+        });
+  }
+
+  const FanOut& plan_;
+  net::EventLoop loop_;
+  Console console_{loop_};
+  Conductor conductor_;
+  std::vector<std::unique_ptr<Transport>> transports_;
+  net::SignalWatch signals_;
+  net::Timer heartbeat_{loop_};
+  net::Timer give_up_output_{loop_};
+  bool is_held_ = false;
+  bool drops_output_ = false;
+  int exit_code_ = 0;
+  net::Lifetime lifetime_;
+};
+
+}  // namespace
+
+int run_fan_out(const FanOut& plan) {
+  raise_soft_limits();
+  survive_failed_writes();
+  std::ignore = std::signal(SIGCHLD, SIG_DFL);
+  return Launcher(plan).run();
+}
+
+}  // namespace ddprun

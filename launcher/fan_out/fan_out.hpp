@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "launcher/fan_out/conductor.hpp"
+#include "launcher/plan/run_plan.hpp"
+
+namespace ddprun {
+
+struct FanOut {
+  struct Node {
+    Transport::Factory transport;
+    std::vector<tether::GivenSetting> settings;  // its own, over those of the order
+  };
+
+  RunPlan run;  // as this machine would run it; the report is written here
+  Conductor::Cast cast;
+  std::vector<Node> nodes;
+  tether::Order order;
+};
+
+// Starts the nodes, merges their output and prints one verdict. Returns the exit code.
+int run_fan_out(const FanOut& plan);
+
+}  // namespace ddprun

@@ -1,0 +1,141 @@
+#include "launcher/fan_out/fan_out_plan.hpp"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include <fmt/core.h>
+
+#include "agent/process/tool.hpp"
+#include "launcher/cli/values.hpp"
+#include "launcher/fan_out/piped_transport.hpp"
+#include "launcher/fan_out/srun_transport.hpp"
+#include "launcher/fan_out/variables.hpp"
+#include "launcher/plan/meeting.hpp"
+#include "launcher/site/user_file.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+std::vector<Host> read_hosts(const CommandLine& line) {
+  const Setting* const list = line.find("hosts");
+  const Setting* const file = line.find("hostfile");
+  if (list != nullptr && file != nullptr) throw UsageError("give --hosts or --hostfile, not both");
+  if (file != nullptr) return read_host_file(read_user_file(*file), file->value);
+  try {
+    return read_host_list(line.settings.at("hosts").value);
+  } catch (const UsageError& error) {
+    throw UsageError(fmt::format("--hosts: {}", error.what()));
+  }
+}
+
+void take_nodes(CommandLine& line, std::vector<Host>& hosts) {
+  const std::string source = line.find("hosts") != nullptr ? "--hosts" : "--hostfile";
+  for (const char* flag : {"node-rank", "standalone", "local-addr"}) {
+    if (const Setting* const setting = line.find(flag);
+        setting != nullptr && setting->is_from_flag()) {
+      throw UsageError(fmt::format("{} is for one node, but {} starts them all; drop one",
+                                   setting->source, source));
+    }
+    line.settings.erase(flag);
+  }
+  Setting& nodes =
+      line.settings.try_emplace("nnodes", Setting{std::to_string(hosts.size()), source})
+          .first->second;
+  const protocol::NodeRange asked = read_node_range(nodes);
+  if (asked.min > std::ssize(hosts)) {
+    throw UsageError(fmt::format("{} is {}, but {} names only {}", nodes.source, nodes.value,
+                                 source, counted(std::ssize(hosts), "host")));
+  }
+  hosts.resize(std::min<std::size_t>(hosts.size(), asked.max));
+  nodes.value = std::to_string(hosts.size());
+}
+
+// As the shell spells it, since a link on this machine may be a plain directory on another.
+std::string working_directory() {
+  std::error_code ignored;
+  const std::string spelt = environment_variable("PWD").value_or("");
+  return spelt.starts_with('/') && std::filesystem::equivalent(spelt, ".", ignored)
+             ? spelt
+             : std::filesystem::current_path().native();
+}
+
+tether::Order make_order(const CommandLine& line) {
+  constexpr std::size_t secret_bytes = 32;
+  tether::Order order{.directory = {working_directory()}, .secret = random_hex(secret_bytes)};
+  for (const auto& [flag, setting] : line.settings) {
+    if (flag != "report") order.settings.push_back({flag, {setting.value}, setting.source});
+  }
+  for (const std::string& word : line.program) order.program.push_back({word});
+  for (std::string& entry : travelling_variables(line.variables))
+    order.environment.push_back({std::move(entry)});
+  return order;
+}
+
+std::vector<tether::GivenSetting> settings_of(const Host& host, int node_rank,
+                                              const CommandLine& line) {
+  std::vector<tether::GivenSetting> settings{
+      {"node-rank", {std::to_string(node_rank)}, "its place"}};
+  if (host.slots && line.find("nproc-per-node") == nullptr) {
+    settings.push_back({"nproc-per-node", {std::to_string(*host.slots)}, "slots"});
+  }
+  if (!host.address.empty()) settings.push_back({"local-addr", {host.address}, "ifhn"});
+  return settings;
+}
+
+}  // namespace
+
+bool names_hosts(const CommandLine& line) {
+  return line.find("hosts") != nullptr || line.find("hostfile") != nullptr;
+}
+
+FanOut plan_hosts(CommandLine& line, const Installation& installation) {
+  std::vector<Host> hosts = read_hosts(line);
+  take_nodes(line, hosts);
+  line.settings.try_emplace("rdzv-id", Setting{random_job_id(), "random"});
+
+  FanOut plan{.run = plan_run(line, installation, environment_variable), .order = make_order(line)};
+  plan.order.on_one_machine = std::ranges::all_of(hosts, &Host::is_this_machine);
+  plan.cast = {.launcher_host = plan.run.agent.host,
+               .needs_server = hosts.size() > 1 && !names_endpoint(line),
+               .node_timeout = plan.run.agent.timeouts.node};
+  for (const Host& host : hosts) {
+    plan.nodes.push_back({host.is_this_machine() ? local_transport(installation.program)
+                                                 : ssh_transport(host, installation.program),
+                          settings_of(host, static_cast<int>(plan.nodes.size()), line)});
+    plan.cast.hosts.push_back(host.name);
+  }
+  return plan;
+}
+
+std::vector<std::string> srun_words(const SrunCall& call, const Installation& installation,
+                                    const std::vector<std::string>& words) {
+  std::vector<std::string> command{"srun"};
+  command.insert(command.end(), call.options.begin(), call.options.end());
+  command.push_back(installation.program);
+  command.insert(command.end(), words.begin(), words.end());
+  return command;
+}
+
+FanOut plan_through_srun(const CommandLine& line, const Installation& installation,
+                         const std::optional<SlurmJob>& job, const SrunCall& call,
+                         const std::vector<std::string>& words) {
+  FanOut plan{.run = plan_run(line, installation, environment_variable)};
+  const std::optional<std::string> srun = find_on_path("srun", environment_variable("PATH"));
+  if (!srun) {
+    throw UsageError(
+        "srun is not on PATH, so the job's other nodes cannot be started; put srun before the "
+        "container that runs ddprun, or use --standalone for this node alone");
+  }
+  Command command{*srun, srun_words(call, installation, words), environment_entries()};
+  std::erase_if(command.environment, [&](const std::string& entry) {
+    return std::ranges::count(call.unset, entry.substr(0, entry.find('='))) > 0;
+  });
+  plan.cast = {.hosts = {"srun"}, .launcher_host = plan.run.agent.host, .is_self_directed = true};
+  plan.nodes = {{srun_transport(command, job)}};
+  return plan;
+}
+
+}  // namespace ddprun

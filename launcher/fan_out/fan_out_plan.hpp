@@ -1,0 +1,26 @@
+#pragma once
+
+// These check every setting here, so that a mistake is said once. They throw UsageError.
+
+#include <optional>
+#include <vector>
+
+#include "launcher/fan_out/fan_out.hpp"
+#include "launcher/site/slurm.hpp"
+
+namespace ddprun {
+
+bool names_hosts(const CommandLine& line);
+
+// Adds the number of nodes to `line`.
+FanOut plan_hosts(CommandLine& line, const Installation& installation);
+
+// srun's whole command, in which `words` are ddprun's arguments.
+std::vector<std::string> srun_words(const SrunCall& call, const Installation& installation,
+                                    const std::vector<std::string>& words);
+
+FanOut plan_through_srun(const CommandLine& line, const Installation& installation,
+                         const std::optional<SlurmJob>& job, const SrunCall& call,
+                         const std::vector<std::string>& words);
+
+}  // namespace ddprun

@@ -1,0 +1,127 @@
+#include "launcher/fan_out/node.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+#include <system_error>
+
+#include <fmt/core.h>
+
+#include "agent/agent.hpp"
+#include "launcher/cli/usage_error.hpp"
+#include "launcher/plan/meeting.hpp"
+#include "launcher/plan/run_plan.hpp"
+#include "rendezvous/net/tls.hpp"
+
+namespace ddprun {
+namespace {
+
+void write_to_launcher(std::string_view bytes) {
+  std::fwrite(bytes.data(), 1, bytes.size(), stdout);
+  std::fflush(stdout);
+}
+
+// Nothing if the launcher goes away first. It sends heartbeats meanwhile.
+std::optional<tether::Order> await_order(tether::Reader& reader) {
+  const int longest_silence = static_cast<int>(protocol::Timeouts().node / 1ms);
+  std::array<char, 65536> buffer;
+  while (true) {
+    while (std::optional<tether::Message> message = reader.next()) {
+      if (auto* const order = std::get_if<tether::Order>(&*message)) return std::move(*order);
+    }
+    pollfd readable{.fd = STDIN_FILENO, .events = POLLIN};
+    if (poll(&readable, 1, longest_silence) <= 0) return std::nullopt;
+    const ssize_t size = read(STDIN_FILENO, buffer.data(), buffer.size());
+    if (size <= 0) return std::nullopt;
+    reader.feed({buffer.data(), static_cast<std::size_t>(size)});
+  }
+}
+
+void take_on_surroundings(const tether::Order& order) {
+  const char* const directory = order.directory.text.c_str();
+  if (chdir(directory) != 0) {
+    throw std::runtime_error(fmt::format(
+        "cannot enter the working directory {}: {}; create it there, or start from one that every "
+        "node has",
+        directory, error_text(errno)));
+  }
+  setenv("PWD", directory, 1);
+  for (const Bytes& entry : order.environment) {
+    const std::size_t equals = entry.text.find('=');
+    setenv(entry.text.substr(0, equals).c_str(), entry.text.c_str() + equals + 1, 1);
+  }
+}
+
+AgentConfig plan_order(const tether::Order& order, const Installation& installation) {
+  CommandLine line;
+  for (const tether::GivenSetting& given : order.settings) {
+    line.settings[given.flag] = {given.value.text, given.source};
+  }
+  for (const Bytes& word : order.program) line.program.push_back(word.text);
+  const bool chooses_endpoint = !names_endpoint(line);
+  const bool names_port = line.find("master-port") != nullptr;
+  line.settings.try_emplace("master-addr", Setting{"127.0.0.1", "the launcher"});
+
+  AgentConfig config = plan_run(line, installation, environment_variable).agent;
+  config.voice = config.node_rank;
+  if (config.nodes.max == 1) return config;
+
+  label_merged_output(config.output);
+  net::load_tls();
+  MeetingPlan& meeting = config.meeting;
+  meeting.key = order.secret;
+  if (!chooses_endpoint) return config;
+  meeting.loopback_only = order.on_one_machine;
+  meeting.fixed_master_port = names_port;
+  meeting.hosting =
+      order.server ? MeetingPlan::Hosting::elsewhere : MeetingPlan::Hosting::appointed;
+  if (!names_port) meeting.endpoint.port = order.server ? order.server->port : 0;
+  if (order.server && !order.on_one_machine) {
+    meeting.endpoint.host = order.server->addresses.at(0);
+    meeting.other_addresses.assign(order.server->addresses.begin() + 1,
+                                   order.server->addresses.end());
+  }
+  return config;
+}
+
+// The launcher's link moves aside, and a pipe that it feeds becomes stdin.
+TetherOptions rearrange_stdin(tether::Reader unread, const Display& display) {
+  const int from_launcher = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3);
+  std::array<int, 2> ends{};
+  if (from_launcher < 0 || pipe2(ends.data(), O_CLOEXEC) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot create a pipe");
+  }
+  dup2(UniqueFd(ends[0]).get(), STDIN_FILENO);
+  return {from_launcher, std::move(unread), ends[1], display};
+}
+
+}  // namespace
+
+int run_as_node() {
+  const Installation installation = find_installation();
+  write_to_launcher(tether::greeting);
+  tether::Reader reader;
+  try {
+    const std::optional<tether::Order> order = await_order(reader);
+    if (!order) return exit_code::infrastructure;
+    take_on_surroundings(*order);
+    AgentConfig config = plan_order(*order, installation);
+    config.tether = rearrange_stdin(std::move(reader), order->display);
+    return run_agent(config, nullptr).exit_code();
+  } catch (const std::exception& error) {
+    const bool is_usage = dynamic_cast<const UsageError*>(&error) != nullptr;
+    const std::string problem = fmt::format("on {}, {}", net::host_name(), error.what());
+    const Cause cause{.kind = CauseKind::spawn,
+                      .exit_code = is_usage ? exit_code::usage : exit_code::infrastructure,
+                      .host = net::host_name(),
+                      .headline = problem,
+                      .summary = problem};
+    write_to_launcher(tether::encode(tether::Ended{{.causes = {cause}}}));
+    return cause.exit_code;
+  }
+}
+
+}  // namespace ddprun

@@ -1,0 +1,58 @@
+#include "launcher/fan_out/srun_transport.hpp"
+
+#include <unistd.h>
+
+#include <csignal>
+#include <deque>
+
+#include "launcher/fan_out/child.hpp"
+#include "launcher/site/slurm_queries.hpp"
+
+namespace ddprun {
+namespace {
+
+class SrunTransport : public Transport {
+ public:
+  // If the launcher is killed, srun passes an interrupt on to the step.
+  SrunTransport(net::EventLoop& loop, const Command& srun, std::optional<SlurmJob> job,
+                Handlers handlers)
+      : loop_(loop),
+        job_(std::move(job)),
+        srun_(loop, srun, {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}, SIGINT,
+              [on_gone = std::move(handlers.on_gone)](int code) { on_gone({.exit_code = code}); }) {
+  }
+
+  void send(const tether::Message& message) override {
+    const auto* const request = std::get_if<tether::Signal>(&message);
+    if (request == nullptr) return;
+    const int signal = request->signal;
+    if (signal == SIGUSR1 || signal == SIGUSR2) {
+      srun_.send(signal);
+      return;
+    }
+    net::run_in_background(
+        loop_, lifetime_,
+        [pid = srun_.pid(), job = job_, signal] { return signal_step_of(pid, job, signal); },
+        [this](bool is_sent) {
+          if (!is_sent) srun_.send(SIGTERM);
+        });
+  }
+
+  void hold(bool /*is_held*/) override {}
+
+ private:
+  net::EventLoop& loop_;
+  std::optional<SlurmJob> job_;
+  Child srun_;
+  net::Lifetime lifetime_;
+};
+
+}  // namespace
+
+Transport::Factory srun_transport(const Command& srun, const std::optional<SlurmJob>& job) {
+  return [srun, job](net::EventLoop& loop, Transport::Handlers handlers) {
+    return std::make_unique<SrunTransport>(loop, srun, job, std::move(handlers));
+  };
+}
+
+}  // namespace ddprun

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "agent/tether/messages.hpp"
+#include "rendezvous/net/event_loop.hpp"
+
+namespace ddprun {
+
+// How a transport's agents went away.
+struct Departure {
+  std::string how;  // completes "the connection was lost: ..."
+  std::string advice;
+  // Set by a transport whose agents meet and give their verdict without the launcher.
+  std::optional<int> exit_code;
+};
+
+// A way to start an agent elsewhere and to stay in touch with it. Destroying it hangs up, which
+// ends that agent's job.
+class Transport {
+ public:
+  // None is called before the factory returns, and any may destroy the transport.
+  struct Handlers {
+    net::Callback on_ready;  // for an order
+    std::function<void(tether::Message)> on_message;
+    std::function<void(Departure)> on_gone;  // at most once, and last
+  };
+
+  using Factory = std::function<std::unique_ptr<Transport>(net::EventLoop&, Handlers)>;
+
+  virtual ~Transport() = default;
+
+  virtual void send(const tether::Message& message) = 0;
+  // While it is held it delivers nothing, and its workers come to block in their writes.
+  virtual void hold(bool is_held) = 0;
+};
+
+}  // namespace ddprun

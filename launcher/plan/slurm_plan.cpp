@@ -1,0 +1,177 @@
+#include "launcher/plan/slurm_plan.hpp"
+
+#include <algorithm>
+#include <cstdint>
+
+#include <fmt/core.h>
+
+#include "launcher/cli/values.hpp"
+#include "launcher/plan/meeting.hpp"
+#include "rendezvous/protocol/text.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+std::optional<protocol::NodeRange> nodes_asked_for(const CommandLine& line) {
+  const Setting* const setting = line.find("nnodes");
+  return setting == nullptr ? std::nullopt : std::optional(read_node_range(*setting));
+}
+
+std::string too_many_nodes(const CommandLine& line, std::string_view what, int nodes) {
+  const Setting& asked = *line.find("nnodes");
+  return fmt::format("{} is {}, but {} has only {}", asked.source, asked.value, what,
+                     counted(nodes, "node"));
+}
+
+void check_against_allocation(const CommandLine& line, const SlurmJob& job) {
+  if (job.is_heterogeneous ||
+      nodes_asked_for(line).value_or(protocol::NodeRange{}).min <= job.nodes)
+    return;
+  throw UsageError(fmt::format(
+      "{}; lower it or ask Slurm for more{}",
+      too_many_nodes(line, "Slurm job " + job.id, job.nodes),
+      names_endpoint(line) ? " (to meet nodes outside that job, unset SLURM_JOB_ID)" : ""));
+}
+
+void refuse_layout(AgentConfig& config, const std::string& problem, std::string advice) {
+  config.fault = Cause{.kind = CauseKind::spawn,
+                       .exit_code = exit_code::usage,
+                       .host = config.host,
+                       .headline = problem,
+                       .summary = problem,
+                       .advice = std::move(advice)};
+}
+
+void check_gpus(AgentConfig& config, const SlurmStep& step, const ReadVariable& read_variable) {
+  const std::optional<std::string> list = read_variable("CUDA_VISIBLE_DEVICES");
+  const auto visible = std::ssize(pool_gpus({list.value_or("")}));
+  if (config.device == DeviceChoice::cpu || visible == 0) return;
+  const auto allocated = std::max<std::int64_t>(step.gpus_here, visible);
+  const std::int64_t wanted = config.workers.value_or(allocated);
+  if (wanted > allocated) {
+    refuse_layout(config,
+                  fmt::format("{} workers were asked for, but Slurm gave {} only {}", wanted,
+                              config.host, counted(allocated, "GPU")),
+                  "lower --nproc-per-node, ask Slurm for more, or use --device cpu");
+  } else if (wanted > visible && step.tasks_here > 1) {
+    refuse_layout(
+        config,
+        fmt::format("Slurm hides each task's GPUs from the other tasks, so no process on {} "
+                    "can use all {}",
+                    config.host, allocated),
+        fmt::format("use one task a node: srun --ntasks={} --ntasks-per-node=1 "
+                    "--gpus-per-node={} ddprun ...; or leave srun out",
+                    step.hosts.size(), allocated));
+  }
+}
+
+RunPlan plan_with_slurms_endpoint(CommandLine& line, const SlurmJob& job, const SlurmStep& step,
+                                  int nodes, const Installation& installation,
+                                  const ReadVariable& read_variable) {
+  const std::vector<int> ports = derive_ports(job, step);
+  const bool names_port = line.find("master-port") != nullptr;
+  line.settings["node-rank"] = {std::to_string(step.node), "SLURM_NODEID"};
+  if (nodes > 1) {
+    line.settings["master-addr"] = {step.hosts.front(), "SLURM_STEP_NODELIST"};
+    line.settings.try_emplace("master-port",
+                              Setting{std::to_string(ports.front()), "SLURM_STEP_ID"});
+  }
+  RunPlan plan = plan_run(line, installation, read_variable);
+  MeetingPlan& meeting = plan.agent.meeting;
+  if (nodes == 1) return plan;
+  meeting.hosting =
+      step.node == 0 ? MeetingPlan::Hosting::appointed : MeetingPlan::Hosting::elsewhere;
+  meeting.fixed_master_port = names_port;
+  if (!names_port) meeting.spare_ports.assign(ports.begin() + 1, ports.end());
+  // Slurm's names need not be in DNS. A batch script, and so its srun, runs on the first node.
+  if (!step.srun_address.empty() && !net::is_loopback(step.srun_address)) {
+    meeting.other_addresses = {step.srun_address};
+  }
+  return plan;
+}
+
+std::optional<RunPlan> plan_in_step(CommandLine& line, const SlurmJob& job, const SlurmStep& step,
+                                    const Installation& installation,
+                                    const ReadVariable& read_variable) {
+  const int size = static_cast<int>(step.hosts.size());
+  line.settings.try_emplace("nnodes", Setting{std::to_string(size), "SLURM_STEP_NODELIST"});
+  const protocol::NodeRange asked = read_node_range(line.settings["nnodes"]);
+
+  if (names_endpoint(line)) {
+    RunPlan plan = plan_run(line, installation, read_variable);
+    AgentConfig& config = plan.agent;
+    if (asked.max >= size) config.voice = step.node;
+    if (asked.max == size && !config.node_rank) {
+      config.node_rank = step.node;
+      config.node_rank_is_hint = true;
+    }
+    return plan;
+  }
+
+  const int nodes = std::min(asked.max, size);
+  if (step.node >= nodes) return std::nullopt;
+  // Said through the rendezvous, it appears once and no task leaves before it has.
+  const std::string excess = asked.min > size ? too_many_nodes(line, "this Slurm step", size) : "";
+  line.settings["nnodes"].value = std::to_string(nodes);
+  line.settings.try_emplace("rdzv-id",
+                            Setting{fmt::format("{}.{}", job.id, step.id), "SLURM_STEP_ID"});
+  RunPlan plan = plan_with_slurms_endpoint(line, job, step, nodes, installation, read_variable);
+  plan.agent.voice = step.node;
+  if (!excess.empty())
+    refuse_layout(plan.agent, excess, "lower it or leave it out, or ask Slurm for more");
+  if (nodes < size) {
+    plan.agent.notes.push_back(fmt::format(
+        "the job takes {} of the step's {} nodes, and the others stand idle", nodes, size));
+  }
+  return plan;
+}
+
+bool meets_on_loopback(const MeetingPlan& meeting) {
+  return meeting.endpoint.host == "localhost" || net::is_loopback(meeting.endpoint.host);
+}
+
+}  // namespace
+
+bool needs_srun(const CommandLine& line, const SlurmJob& job) {
+  const std::optional<protocol::NodeRange> asked = nodes_asked_for(line);
+  return !job.step && !names_endpoint(line) && !line.is_on("standalone") &&
+         (!asked || asked->max > 1);
+}
+
+std::optional<int> nodes_for_srun(const CommandLine& line, const std::optional<SlurmJob>& job) {
+  const std::optional<protocol::NodeRange> asked = nodes_asked_for(line);
+  if (job) check_against_allocation(line, *job);
+  if (!asked) return std::nullopt;
+  return job ? std::min(asked->max, job->nodes) : asked->max;
+}
+
+std::optional<RunPlan> plan_under_slurm(CommandLine& line, const SlurmJob& job,
+                                        const Installation& installation,
+                                        const ReadVariable& read_variable) {
+  const bool joins_step = job.step && !line.is_on("standalone");
+  std::optional<RunPlan> plan =
+      joins_step ? plan_in_step(line, job, *job.step, installation, read_variable)
+                 : plan_run(line, installation, read_variable);
+  if (!plan) return plan;
+  AgentConfig& config = plan->agent;
+  config.slurm = {.signals_everyone = job.is_on_node || job.step, .describes_workers = joins_step};
+  if (config.voice && config.nodes.max > 1) label_merged_output(config.output);
+  if (job.step) {
+    check_gpus(config, *job.step, read_variable);
+  } else if (job.is_on_node) {
+    check_gpus(config, {}, read_variable);
+  }
+
+  if (config.nodes.min > 1 && names_endpoint(line) && !meets_on_loopback(config.meeting)) {
+    check_against_allocation(line, job);
+    if (!job.step) {
+      config.notes.emplace_back(
+          "this is not a task of srun, so it starts only this node; put srun before ddprun, or "
+          "leave the endpoint out");
+    }
+  }
+  return plan;
+}
+
+}  // namespace ddprun

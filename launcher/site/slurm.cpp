@@ -1,0 +1,184 @@
+#include "launcher/site/slurm.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include <fmt/core.h>
+
+#include "launcher/cli/values.hpp"
+#include "launcher/site/host_list.hpp"
+#include "rendezvous/protocol/text.hpp"
+
+namespace ddprun {
+namespace {
+
+class SlurmVariables {
+ public:
+  explicit SlurmVariables(const ReadVariable& read) : read_(read) {}
+
+  std::string text(const std::string& name) const {
+    return read_(("SLURM_" + name).c_str()).value_or("");
+  }
+  bool has(const std::string& name) const { return !text(name).empty(); }
+
+  int number(const std::string& name, int otherwise) const {
+    if (!has(name)) return otherwise;
+    return read_integer({text(name), "SLURM_" + name}, 0, std::numeric_limits<int>::max());
+  }
+
+ private:
+  const ReadVariable& read_;
+};
+
+SlurmStep read_step(const SlurmVariables& slurm) {
+  SlurmStep step{.id = slurm.text("STEP_ID"),
+                 .node = slurm.number("NODEID", 0),
+                 .local_task = slurm.number("LOCALID", 0),
+                 .gpus_here = slurm.number("GPUS_ON_NODE", 0),
+                 .srun_address = slurm.text("LAUNCH_NODE_IPADDR")};
+  try {
+    step.hosts = expand_host_list(slurm.text("STEP_NODELIST"));
+  } catch (const UsageError& error) {
+    throw UsageError(fmt::format("cannot read SLURM_STEP_NODELIST: {}", error.what()));
+  }
+  if (step.node >= std::ssize(step.hosts)) {
+    throw UsageError(fmt::format("SLURM_NODEID is {}, but SLURM_STEP_NODELIST has only {} hosts",
+                                 step.node, step.hosts.size()));
+  }
+  const std::vector<int> tasks = expand_counts(slurm.text("STEP_TASKS_PER_NODE"));
+  if (step.node < std::ssize(tasks)) step.tasks_here = tasks[step.node];
+  return step;
+}
+
+bool gives_any(const std::vector<std::string>& options,
+               std::initializer_list<std::string_view> starts) {
+  return std::ranges::any_of(options, [&](const std::string& option) {
+    return std::ranges::any_of(starts,
+                               [&](std::string_view start) { return option.starts_with(start); });
+  });
+}
+
+// A step inherits GPUs per task, and with fewer tasks would get fewer. Their total undoes that.
+std::string total_of_gpus_per_task(const SlurmVariables& slurm) {
+  int tasks = 0;
+  for (const int count : expand_counts(slurm.text("TASKS_PER_NODE"))) tasks += count;
+  std::vector<std::string> totals;
+  for (const std::string& entry : split(slurm.text("GPUS_PER_TASK"), ',')) {
+    const std::size_t count_at = entry.rfind(':') + 1;
+    const std::int64_t each = parse_number<int>(entry.substr(count_at)).value_or(1);
+    totals.push_back(entry.substr(0, count_at) + std::to_string(each * tasks));
+  }
+  return join(totals, ",");
+}
+
+}  // namespace
+
+std::optional<SlurmJob> read_slurm_job(const ReadVariable& read_variable,
+                                       const Ancestry& ancestry) {
+  const SlurmVariables slurm(read_variable);
+  // An ssh session that pam_slurm_adopt put into a job has the id alone.
+  const bool has_nodes =
+      slurm.has("JOB_NUM_NODES") || slurm.has("NNODES") || slurm.has("STEP_NODELIST");
+  if (!slurm.has("JOB_ID") || !has_nodes) return std::nullopt;
+
+  SlurmJob job{.id = printable(slurm.text("JOB_ID"), 64),
+               .nodes = slurm.number("JOB_NUM_NODES", slurm.number("NNODES", 1)),
+               .restarts = slurm.number("RESTART_COUNT", 0),
+               .is_heterogeneous = slurm.has("HET_SIZE"),
+               .is_on_node = read_variable("SLURMD_NODENAME").has_value()};
+  // Numbers that do not fit are those of special steps, such as salloc's interactive one.
+  const bool has_step = parse_number<int>(slurm.text("STEP_ID")) >= 0 &&
+                        slurm.has("STEP_NODELIST") && !ancestry.in_batch_script;
+  job.is_shell_in_step =
+      has_step && slurm.has("PTY_PORT") && ancestry.has_terminal && !ancestry.parent_is_slurm;
+  if (has_step && !job.is_shell_in_step) {
+    job.step = read_step(slurm);
+    job.nodes = std::max(job.nodes, static_cast<int>(job.step->hosts.size()));
+  }
+  return job;
+}
+
+std::vector<int> derive_ports(const SlurmJob& job, const SlurmStep& step) {
+  // Clear of 29400 and 29500. The stride is prime, so the ports differ.
+  constexpr std::uint32_t lowest = 20000;
+  constexpr std::uint32_t range = 9000;
+  constexpr std::uint32_t stride = 1009;
+  constexpr std::uint32_t count = 8;
+  std::uint32_t hash = 2166136261;  // FNV-1a, because nodes may have different standard libraries
+  for (const unsigned char letter : fmt::format("{}.{}", job.id, step.id)) {
+    hash = (hash ^ letter) * 16777619;
+  }
+  std::vector<int> ports(count);
+  for (std::uint32_t at = 0; at < count; ++at) {
+    ports[at] = static_cast<int>(lowest + (hash % range + at * stride) % range);
+  }
+  return ports;
+}
+
+std::vector<std::string> pool_gpus(const std::vector<std::string>& lists) {
+  std::vector<std::string> pool;
+  for (const std::string& entry : split(join(lists, ","), ',')) {
+    const bool is_gpu = !entry.empty() && entry != "NoDevFiles" && entry != "-1";
+    if (is_gpu && std::ranges::count(pool, entry) == 0) pool.push_back(entry);
+  }
+  return pool;
+}
+
+SrunCall plan_srun(const std::optional<SlurmJob>& job, std::optional<int> nodes,
+                   const std::vector<std::string>& users_options,
+                   const ReadVariable& read_variable) {
+  const SlurmVariables slurm(read_variable);
+  // ddprun ends the other nodes itself, and only after they have heard why.
+  SrunCall call{.options = {"--kill-on-bad-exit=0", "--wait=0", "--disable-status", "--export=ALL"},
+                .unset = {"SLURM_PTY_PORT"}};
+  std::vector<std::string>& options = call.options;
+  const bool lays_out_tasks = gives_any(users_options, {"-n", "--ntasks", "--gpus-per-task"});
+  bool counts_gpus_over_job = false;
+  if (!lays_out_tasks) options.emplace_back("--ntasks-per-node=1");
+
+  if (job && !lays_out_tasks) {
+    for (const char* name :
+         {"NTASKS", "NPROCS", "NTASKS_PER_NODE", "NTASKS_PER_GPU", "NTASKS_PER_SOCKET",
+          "NTASKS_PER_CORE", "CPUS_PER_TASK", "GPUS_PER_TASK", "TRES_PER_TASK", "GPU_BIND",
+          "TRES_BIND", "DISTRIBUTION"}) {
+      call.unset.push_back(fmt::format("SLURM_{}", name));
+    }
+    call.unset.emplace_back("SRUN_CPUS_PER_TASK");
+    if (!gives_any(users_options, {"-c", "--cpus-per", "--exact"})) {
+      options.insert(options.end(), {"--whole", "--cpu-bind=none"});
+    }
+    const bool chooses_gpus = gives_any(users_options, {"-G", "--gpus", "--gres"});
+    counts_gpus_over_job = !chooses_gpus && (slurm.has("GPUS") || slurm.has("GPUS_PER_TASK"));
+    if (!chooses_gpus && slurm.has("GPUS_PER_TASK")) {
+      options.insert(options.end(), {"--gpus=" + total_of_gpus_per_task(slurm), "--gpu-bind=none"});
+    }
+  }
+  if (job && job->is_shell_in_step) options.emplace_back("--overlap");
+  // Nobody knows the share of such a total that fewer nodes hold, so then the others stand idle.
+  if (nodes && !counts_gpus_over_job) options.push_back(fmt::format("--nodes={}", *nodes));
+  options.insert(options.end(), users_options.begin(), users_options.end());
+  return call;
+}
+
+std::string scontrol_field(std::string_view description, std::string_view name) {
+  const std::string key = fmt::format("{}=", name);
+  for (const std::string& word : split(replaced(description, "\n", " "), ' ')) {
+    if (word.starts_with(key)) return word.substr(key.size());
+  }
+  return {};
+}
+
+std::string why_slurm_ends(const SlurmJob& job, std::string_view description) {
+  const auto field = [&](std::string_view name) { return scontrol_field(description, name); };
+  const std::string state = field("JobState");
+  if (state == "TIMEOUT" || field("Reason") == "TimeLimit") return "it reached its time limit";
+  if (state == "PREEMPTED" || (!field("PreemptTime").empty() && field("PreemptTime") != "None")) {
+    return "it was preempted";
+  }
+  if (parse_number<int>(field("Restarts")) > job.restarts) return "it was requeued";
+  if (state == "NODE_FAIL" || field("Reason") == "NodeDown") return "a node failed";
+  return state == "COMPLETING" || state == "CANCELLED" ? "it was cancelled (scancel)" : "";
+}
+
+}  // namespace ddprun

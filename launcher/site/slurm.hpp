@@ -1,0 +1,66 @@
+#pragma once
+
+// What Slurm's variables say, and what follows from them. Nothing here does I/O.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/cli/command_line.hpp"
+
+namespace ddprun {
+
+// ddprun is one of the tasks that an srun started.
+struct SlurmStep {
+  std::string id;
+  std::vector<std::string> hosts;
+  int node = 0;
+  int local_task = 0;
+  int tasks_here = 1;
+  int gpus_here = 0;
+  std::string srun_address;
+};
+
+struct SlurmJob {
+  std::string id;
+  int nodes = 1;
+  int restarts = 0;
+  bool is_heterogeneous = false;  // the variables then describe only one part of it
+  bool is_on_node = false;        // as a batch script is, and salloc's shell is not
+  bool is_shell_in_step = false;  // srun --pty bash
+  std::optional<SlurmStep> step;
+};
+
+// A step's variables are inherited by things that are not its tasks.
+struct Ancestry {
+  bool in_batch_script = false;
+  bool parent_is_slurm = false;
+  bool has_terminal = false;
+};
+
+// Throws UsageError.
+std::optional<SlurmJob> read_slurm_job(const ReadVariable& read_variable, const Ancestry& ancestry);
+
+// Ports that every node of the step derives alike, below the kernel's usual ephemeral range.
+std::vector<int> derive_ports(const SlurmJob& job, const SlurmStep& step);
+
+// Joins the tasks' values of CUDA_VISIBLE_DEVICES, without repeats.
+std::vector<std::string> pool_gpus(const std::vector<std::string>& lists);
+
+struct SrunCall {
+  std::vector<std::string> options;
+  std::vector<std::string> unset;  // variables from which srun would take another layout
+};
+
+// One task a node, with all of the node's GPUs and CPUs. The user's options come last, and win.
+SrunCall plan_srun(const std::optional<SlurmJob>& job, std::optional<int> nodes,
+                   const std::vector<std::string>& users_options,
+                   const ReadVariable& read_variable);
+
+// Why Slurm is ending the job, from the fields of `scontrol show job`; empty if it is not.
+std::string why_slurm_ends(const SlurmJob& job, std::string_view description);
+
+// The value of NAME in scontrol's "NAME=value NAME=value".
+std::string scontrol_field(std::string_view description, std::string_view name);
+
+}  // namespace ddprun

@@ -1,0 +1,23 @@
+#pragma once
+
+// Asking the machine and Slurm's tools. Each call may block for a few seconds, and copes without
+// the tools, which containers lack.
+
+#include <optional>
+
+#include "launcher/site/slurm.hpp"
+#include "rendezvous/protocol/verdict.hpp"
+
+namespace ddprun {
+
+// The Slurm job that this process is in, if any. Throws UsageError.
+std::optional<SlurmJob> find_slurm_job();
+
+// Rewords a stop that was Slurm's doing.
+Verdict with_slurms_reason(Verdict verdict, const SlurmJob& job);
+
+// Has Slurm send the signal to the step of this srun process, unless Slurm is already ending the
+// job. False if there is no such step yet.
+bool signal_step_of(int srun_pid, const std::optional<SlurmJob>& job, int signal);
+
+}  // namespace ddprun

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "launcher/cli/command_line.hpp"
+
+namespace ddprun {
+
+// The contents of the file that a setting names, which may be a pipe. Throws UsageError.
+std::string read_user_file(const Setting& setting);
+
+}  // namespace ddprun

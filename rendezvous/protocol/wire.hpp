@@ -1,0 +1,148 @@
+#pragma once
+
+// JSON for any struct that Boost.Describe knows. The names of members and enumerators are their
+// names on the wire. This is slow to compile, so only codecs include it.
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include <boost/describe.hpp>
+#include <boost/mp11.hpp>
+#include <nlohmann/json.hpp>
+
+#include "rendezvous/protocol/codec.hpp"
+#include "rendezvous/protocol/text.hpp"
+
+namespace ddprun {
+
+BOOST_DESCRIBE_ENUM(CauseKind, exception, exit, signal, oom, early_exit, stall, mismatch, node_lost,
+                    rendezvous, spawn, stopped, undetermined)
+BOOST_DESCRIBE_STRUCT(Cause, (),
+                      (kind, exit_code, rank, node_rank, host, ranks, headline, summary, evidence,
+                       advice))
+BOOST_DESCRIBE_STRUCT(Verdict, (), (causes, consequences, elapsed, nodes, ranks))
+
+namespace protocol::wire {
+
+using Json = nlohmann::json;
+
+// Far below what would overflow a TimePoint.
+inline constexpr std::chrono::microseconds longest_duration = std::chrono::years(20);
+
+template <class T>
+using Members = boost::describe::describe_members<T, boost::describe::mod_public>;
+
+template <class T>
+constexpr bool is_optional = boost::mp11::mp_similar<T, std::optional<int>>::value;
+
+template <class T>
+constexpr bool is_vector = boost::mp11::mp_similar<T, std::vector<int>>::value;
+
+template <class T>
+Json write(const T& value) {
+  if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>) {
+    return value;
+  } else if constexpr (std::is_same_v<T, Bytes>) {
+    return to_hex(value.text);
+  } else if constexpr (std::is_same_v<T, Duration>) {
+    return std::chrono::duration_cast<std::chrono::microseconds>(std::max(value, T{})).count();
+  } else if constexpr (std::is_enum_v<T>) {
+    return boost::describe::enum_to_string(value, "");
+  } else if constexpr (is_optional<T>) {
+    return value ? write(*value) : Json();
+  } else if constexpr (is_vector<T>) {
+    Json array = Json::array();
+    for (const auto& element : value) array.push_back(write(element));
+    return array;
+  } else {
+    Json object = Json::object();
+    if constexpr (!std::is_empty_v<T>) {
+      boost::mp11::mp_for_each<Members<T>>(
+          [&](auto member) { object[member.name] = write(value.*member.pointer); });
+    }
+    return object;
+  }
+}
+
+// No number in the protocol is negative.
+inline std::int64_t read_count(const Json& json, std::int64_t most) {
+  if (!json.is_number_unsigned() || json.get<std::uint64_t>() > static_cast<std::uint64_t>(most)) {
+    throw ProtocolError("a number is out of range");
+  }
+  return json.get<std::int64_t>();
+}
+
+template <class T>
+void read(const Json& json, T& value) {
+  if constexpr (std::is_same_v<T, bool> || std::is_same_v<T, std::string>) {
+    json.get_to(value);
+  } else if constexpr (std::is_same_v<T, Bytes>) {
+    std::optional<std::string> bytes = from_hex(json.get_ref<const std::string&>());
+    if (!bytes) throw ProtocolError("a field is not in hex");
+    value.text = std::move(*bytes);
+  } else if constexpr (std::is_integral_v<T>) {
+    value = static_cast<T>(read_count(json, std::numeric_limits<T>::max()));
+  } else if constexpr (std::is_same_v<T, Duration>) {
+    value = std::chrono::microseconds(read_count(json, longest_duration.count()));
+  } else if constexpr (std::is_enum_v<T>) {
+    if (!boost::describe::enum_from_string(json.get<std::string>().c_str(), value)) {
+      throw ProtocolError("a field has an unknown value");
+    }
+  } else if constexpr (is_optional<T>) {
+    if (!json.is_null()) read(json, value.emplace());
+  } else if constexpr (is_vector<T>) {
+    for (const Json& element : json.get_ref<const Json::array_t&>()) {
+      read(element, value.emplace_back());
+    }
+  } else if constexpr (!std::is_empty_v<T>) {
+    if (!json.is_object()) throw ProtocolError("a field is not an object");
+    boost::mp11::mp_for_each<Members<T>>([&](auto member) {
+      if (const auto field = json.find(member.name); field != json.end()) {
+        read(*field, value.*member.pointer);
+      }
+    });
+  }
+}
+
+template <class Variant, std::size_t Count>
+std::string encode_variant(Json document, const Variant& message,
+                           const std::array<std::string_view, Count>& types) {
+  document["version"] = version;
+  document["type"] = types.at(message.index());
+  document["body"] = std::visit([](const auto& body) { return write(body); }, message);
+  return document.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+// "version" and "type" keep their meaning in every version, so that a mismatch can be explained.
+template <class Variant, std::size_t Count>
+Variant decode_variant(const Json& document, const std::array<std::string_view, Count>& types) {
+  const auto& type = document.at("type").get_ref<const std::string&>();
+  int theirs = 0;
+  read(document.at("version"), theirs);
+  if (theirs != version) throw VersionMismatch(theirs, type == "join");
+
+  const auto known = std::ranges::find(types, type);
+  if (known == types.end()) throw ProtocolError("a message has an unknown type");
+  return boost::mp11::mp_with_index<Count>(known - types.begin(), [&](auto index) -> Variant {
+    std::variant_alternative_t<index, Variant> body;
+    read(document.at("body"), body);
+    return body;
+  });
+}
+
+template <class Decode>
+auto with_document(std::string_view payload, Decode decode) {
+  try {
+    check_depth(payload);
+    return decode(Json::parse(payload));
+  } catch (const Json::exception&) {
+    throw ProtocolError("a frame does not hold a valid message");
+  }
+}
+
+}  // namespace protocol::wire
+}  // namespace ddprun

@@ -1,0 +1,146 @@
+"""A login host and three nodes, with a real Slurm and a real sshd. It needs root.
+
+The servers are the packages that scripts/test unpacked, laid over /usr where only these hosts see
+them. Their /etc and /run are private too, so no site's Slurm, key or ssh config is in reach.
+"""
+
+import subprocess
+
+from harness.hosts import Network
+from harness.paths import UNPACKED
+from harness.processes import wait_until
+
+NODES = 3
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=login
+SlurmUser=root
+MailProg=/bin/true
+AuthInfo=socket={directory}/munge/socket
+StateSaveLocation={directory}/slurmctld
+SlurmdSpoolDir={directory}/spool-%n
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+KillWait=20
+GresTypes=gpu
+NodeName=node[1-3] CPUs=16 Gres=gpu:4
+PartitionName=all Nodes=ALL Default=YES PriorityTier=1
+PartitionName=urgent Nodes=ALL PriorityTier=2
+"""
+SSHD_CONF = """
+HostKey {directory}/host_key
+AuthorizedKeysFile {directory}/user_key.pub
+StrictModes no
+UsePAM no
+PasswordAuthentication no
+KbdInteractiveAuthentication no
+PidFile none
+"""
+SSH_CONF = """
+Host alias
+  HostName node2
+Host *
+  IdentityFile {directory}/user_key
+  IdentitiesOnly yes
+  GlobalKnownHostsFile {directory}/known_hosts
+  UserKnownHostsFile /dev/null
+  KexAlgorithms curve25519-sha256
+"""
+
+
+class Cluster(Network):
+    def __init__(self, directory):
+        super().__init__(directory, as_root=True)
+        self._servers = []
+        self._lay_out_files()
+        self.login, *self.nodes = self.add("login", *(f"node{n + 1}" for n in range(NODES)))
+        for host in self.hosts:
+            host.know_names(*(f"{each.ip_address} {each.name}" for each in self.hosts))
+            host.run("sh", "-c", "mount -t tmpfs -o mode=755 tmpfs /run && mkdir /run/sshd")
+        self._start_sshd()
+        self._start_slurm()
+
+    def _lay_out_files(self):
+        etc = self.directory / "etc"
+        files = {
+            "passwd": f"root:x:0:0::{self.directory}:/bin/bash\nsshd:x:99:99::/run/sshd:/bin/false\n"
+            "nobody:x:65534:65534::/:/bin/sh\n",
+            "slurm/slurm.conf": SLURM_CONF.format(directory=self.directory),
+            "slurm/gres.conf": f"Name=gpu File={self.directory}/gpu[0-3]\n",
+            "slurm/plugstack.conf": "",
+            "ssh/ssh_config": SSH_CONF.format(directory=self.directory),
+            "ssh/sshd_config": SSHD_CONF.format(directory=self.directory),
+            "nsswitch.conf": (self.directory / "nsswitch.conf").read_text(),
+        }
+        for name, text in files.items():
+            (etc / name).parent.mkdir(parents=True, exist_ok=True)
+            (etc / name).write_text(text)
+        # Installing the packages would have made these links.
+        sbin = self.directory / "usr/sbin"
+        sbin.mkdir(parents=True)
+        for program in UNPACKED.glob("sbin/*-wlm"):
+            (sbin / program.name.removesuffix("-wlm")).symlink_to(program.name)
+        for upper, point in ((f"{sbin.parent}:{UNPACKED}", "/usr"), (etc, "/etc")):
+            self.run("mount", "-t", "overlay", "-o", f"lowerdir={upper}:{point}", "overlay", point)
+        # Slurm sets CUDA_VISIBLE_DEVICES only for devices. These are /dev/null.
+        for gpu in range(4):
+            self.run("mknod", self.directory / f"gpu{gpu}", "c", 1, 3)
+
+    def _serve(self, host, *command):
+        with open(self.directory / f"{command[0]}-{host.name}.log", "wb") as log:
+            words = [*host.enter, "env", "-i", f"/usr/sbin/{command[0]}", *map(str, command[1:])]
+            self._servers.append(
+                subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            )
+
+    def _start_sshd(self):
+        for key in ("host_key", "user_key"):
+            self.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.directory / key)
+        public = (self.directory / "host_key.pub").read_text()
+        (self.directory / "known_hosts").write_text(f"* {public}")
+        for node in self.nodes:
+            self._serve(node, "sshd", "-D", "-e")
+            log = self.directory / f"sshd-{node.name}.log"
+            wait_until(lambda log=log: "listening" in log.read_text(), "sshd")
+
+    def _start_slurm(self):
+        munge = self.directory / "munge"
+        munge.mkdir()
+        self.run("/usr/sbin/mungekey", "--keyfile", munge / "key")
+        paths = [f"--{name}-file={munge}/{name}" for name in ("key", "pid", "seed")]
+        self._serve(self.login, "munged", "-F", "--force", f"--socket={munge}/socket", *paths)
+        wait_until((munge / "socket").exists, "munged")
+        self._serve(self.login, "slurmctld", "-D", "-c")
+        for node in self.nodes:
+            self._serve(node, "slurmd", "-D")
+        self.wait_until_idle()
+
+    def slurm(self, *command):
+        words = [*self.login.enter, "env", "-i", "PATH=/usr/bin", *map(str, command)]
+        return subprocess.run(words, capture_output=True, text=True).stdout.strip()
+
+    def wait_until_idle(self):
+        idle = ["idle"] * NODES
+        wait_until(
+            lambda: self.slurm("sinfo", "-hN", "-p", "all", "-o", "%t").split() == idle,
+            "idle nodes",
+        )
+
+    def launchers(self):
+        """The names of ddprun's own processes, on any host."""
+        names = self.output("sh", "-c", "cat /proc/[0-9]*/comm 2>/dev/null; true").split()
+        return [name for name in names if name in ("ddprun", "ddp-keeper", "ssh", "srun")]
+
+    def signal(self, pid, number):
+        """For a pid as a process on these hosts printed it."""
+        self.run("bash", "-c", f"kill -{int(number)} {int(pid)}")
+
+    def close(self):
+        super().close()
+        for server in self._servers:
+            server.wait()

@@ -1,0 +1,383 @@
+"""Jobs on a real Slurm, with three nodes of four GPUs that are only device files."""
+
+import json
+import os
+import re
+import shlex
+import signal
+
+import pytest
+
+from harness.paths import DDPRUN, ROOT, WORKERS
+from harness.processes import children_of, wait_until
+
+SHOW = f"--label never {WORKERS / 'show_placement.py'}"
+COUNTER = WORKERS / "signal_counter.py"
+FOUR_A_NODE = "-N2 --gres=gpu:4"
+LAYOUTS = {
+    "a task a node": (FOUR_A_NODE, [4, 4]),
+    "a task a GPU": (f"{FOUR_A_NODE} --ntasks-per-node=4 -c2", [4, 4]),
+    "GPUs per task": ("-N2 --ntasks-per-node=4 --gpus-per-task=1", [4, 4]),
+    "uneven tasks": ("-N2 -n6 --gpus-per-task=1", [4, 2]),
+    "GPUs per job": ("-N2 --gpus=6", [4, 2]),
+    "tasks per GPU": ("-N2 --gpus=8 --ntasks-per-gpu=1", [4, 4]),
+    "twelve tasks and no GPU": ("-N2 --ntasks-per-node=12", [1, 1]),
+    "one node": ("-N1 --gpus-per-node=2 -n2", [2]),
+}
+
+
+class Batch:
+    def __init__(self, ddprun, cluster, options, body):
+        self.cluster = cluster
+        script = ddprun.script(f"job{len(ddprun.nodes)}.sbatch", f"#!/bin/bash\n{body}\n")
+        self.file = script.with_suffix(".out")
+        self.file.touch()
+        flags = ["--parsable", "--open-mode=append", f"--output={self.file}", *options.split()]
+        submit = ddprun.spawn([*cluster.login.enter, "sbatch", *flags, script])
+        assert submit.wait() == 0, submit
+        self.id = submit.stdout.strip()
+
+    @property
+    def output(self):
+        return self.file.read_text()
+
+    def __repr__(self):
+        return self.output
+
+    def field(self, name):
+        return re.search(
+            rf"\b{name}=(\S+)", self.cluster.slurm("scontrol", "show", "job", self.id)
+        )[1]
+
+    def wait_for(self, text, count=1):
+        wait_until(lambda: self.output.count(text) >= count, self)
+
+    def wait(self):
+        wait_until(lambda: self.field("JobState") not in ("PENDING", "RUNNING", "COMPLETING"), self)
+        assert "Sanitizer" not in self.output and "runtime error:" not in self.output, self
+        return int(self.field("ExitCode").split(":")[0])
+
+    def check_one_verdict(self, pattern):
+        assert len(re.findall(r"^ddprun: job \w+", self.output, re.M)) == 1, self
+        assert re.search(pattern, self.output), self
+
+
+@pytest.fixture
+def sbatch(ddprun, cluster):
+    return lambda options, body: Batch(ddprun, cluster, options, body)
+
+
+@pytest.fixture
+def on_login(ddprun, cluster):
+    return lambda line, **options: ddprun.spawn(
+        [*cluster.login.enter, *shlex.split(line)], **options
+    )
+
+
+def workers_in(output):
+    rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return sorted(rows, key=lambda row: int(row["RANK"]))
+
+
+def check_workers(output, per_node, has_gpus=True):
+    rows = workers_in(output)
+    places = [(node, local) for node, count in enumerate(per_node) for local in range(count)]
+    assert [(int(row["GROUP_RANK"]), int(row["LOCAL_RANK"])) for row in rows] == places, output
+    for row, (node, local) in zip(rows, places):
+        assert row["SLURMD_NODENAME"] == f"node{node + 1}"
+        assert row["WORLD_SIZE"] == str(len(places))
+        if has_gpus:
+            assert row["CUDA_VISIBLE_DEVICES"].split(",")[local] == str(local)
+            assert row["DDPRUN_GPU_INDEX"] == str(local)
+    return rows
+
+
+@pytest.mark.parametrize("start", ["srun ddprun", "ddprun"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout_gives_one_worker_a_gpu(sbatch, layout, start):
+    options, per_node = LAYOUTS[layout]
+    job = sbatch(options, f"{start} {SHOW}")
+    assert job.wait() == 0, job
+    rows = check_workers(job.output, per_node, "gpu" in options)
+    job.check_one_verdict("job succeeded")
+    assert job.output.count("master is") == 1
+    for row in rows:
+        assert (row["SLURM_PROCID"], row["SLURM_NTASKS"]) == (row["RANK"], row["WORLD_SIZE"])
+        assert row["TORCHELASTIC_RUN_ID"] == f"{job.id}.0"
+
+
+def test_the_srun_that_was_forgotten_gets_every_cpu(sbatch):
+    job = sbatch(
+        "-N2 --ntasks-per-node=3 -c4 --export=NONE",
+        f"{DDPRUN} sh -c 'echo has $SLURM_CPUS_ON_NODE'",
+    )
+    assert job.wait() == 0, job
+    assert sorted(re.findall(r"^\[(\d)\] has (\d+)", job.output, re.M)) == [
+        ("0", "12"),
+        ("1", "12"),
+    ]
+
+
+def test_the_other_tasks_lend_their_cpus(sbatch):
+    job = sbatch(
+        "-N1 -n2",
+        """srun bash -c 'exec taskset -c $((SLURM_LOCALID % $(nproc))) ddprun nproc'; nproc""",
+    )
+    assert job.wait() == 0, job
+    workers, machines = map(int, re.findall(r"^\d+$", job.output, re.M))
+    assert workers == min(machines, 2)
+
+
+def test_a_real_job_needs_no_slurm_tools_and_no_dns(sbatch):
+    # As in a container whose name for the first node leads nowhere.
+    bare = "env PATH=/nowhere SLURM_STEP_NODELIST=unknown[1-2]"
+    job = sbatch(
+        "-N2", f"srun {bare} $(command -v ddprun) --label never {WORKERS / 'all_reduce.py'}"
+    )
+    assert job.wait() == 0, job
+    assert [row["total"] for row in workers_in(job.output)] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"salloc {FOUR_A_NODE} ddprun",
+        "salloc -N2 --ntasks-per-node=4 --gpus-per-task=1 ddprun-srun --",
+        f"ddprun-srun {FOUR_A_NODE} --",
+        "ddprun-srun --gres=gpu:4 -- --nnodes 2",
+        "ddprun-srun -N2 -n8 --gpus-per-task=1 --",
+        "salloc -N3 --gres=gpu:4 ddprun-srun -N2 --",
+    ],
+)
+def test_from_the_login_host(on_login, line):
+    shell = on_login(f"{line} {SHOW}")
+    assert shell.wait() == 0, shell
+    check_workers(shell.stdout, [4, 4])
+
+
+def test_a_shell_that_srun_started_is_no_task(on_login, tmp_path):
+    (tmp_path / "inner").write_text(f"ddprun {SHOW} > out 2>&1\n")
+    command = f"srun {FOUR_A_NODE} --pty bash -c 'test -t 0 || exit 0; bash inner; exit'"
+    assert on_login(f"script -qec {shlex.quote(command)} /dev/null").wait() == 0
+    check_workers((tmp_path / "out").read_text(), [4, 4])
+
+
+def test_a_batch_script_submitted_from_a_step_is_no_task(on_login, tmp_path):
+    wrap = shlex.quote(f"ddprun {SHOW}")
+    assert on_login(f"srun -N1 sbatch {FOUR_A_NODE} -o out --wrap {wrap}").wait() == 0
+    out = tmp_path / "out"
+    wait_until(lambda: out.exists() and "ddprun: job" in out.read_text(), "the job")
+    check_workers(out.read_text(), [4, 4])
+
+
+def test_the_example(sbatch):
+    example = ROOT / "scripts" / "example.sbatch"
+    options = " ".join(re.findall(r"^#SBATCH (.*)", example.read_text(), re.M))
+    job = sbatch(options, f"bash {example} --help")
+    assert job.wait() == 0, job
+    job.check_one_verdict(r"job succeeded .*\(2 nodes, 8 ranks\)")
+
+
+@pytest.mark.parametrize(
+    ("body", "per_node"),
+    [
+        ("ddprun --nnodes 2 --nproc-per-node 3", [3, 3]),
+        ("srun ddprun --nnodes 2 --nproc-per-node 1", [1, 1]),
+        ("ddprun --nnodes 1", [4]),
+        ("ddprun --standalone", [4]),
+        ("srun ddprun --nnodes 3 --rdzv-backend c10d --rdzv-endpoint node2:29400", [4, 4, 4]),
+    ],
+)
+def test_fewer_than_were_allocated_and_torchruns_flags(sbatch, body, per_node):
+    job = sbatch("-N3 --gres=gpu:4", f"{body} {SHOW}")
+    assert job.wait() == 0, job
+    rows = check_workers(job.output, per_node)
+    assert ("SLURM_STEP_ID" in rows[0]) == (len(per_node) > 1)
+    job.check_one_verdict("job succeeded")
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("ddprun --nnodes 3", r"--nnodes is 3, but Slurm job \d+ has only 2 nodes"),
+        (
+            "ddprun --nnodes 3 --master-addr node1",
+            r"--nnodes is 3, but Slurm job \d+ has only 2 nodes",
+        ),
+        ("srun ddprun --nnodes 3", "--nnodes is 3, but this Slurm step has only 2 nodes"),
+        (
+            "ddprun --nproc-per-node 8",
+            r"8 workers were asked for, but Slurm gave node\d only 4 GPUs",
+        ),
+        # What each task sees when Slurm confines devices.
+        (
+            "srun --ntasks-per-node=4 env CUDA_VISIBLE_DEVICES=0 ddprun",
+            "srun --ntasks=2 --ntasks-per-node=1 --gpus-per-node=4 ddprun",
+        ),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_once(sbatch, body, message):
+    job = sbatch(f"{FOUR_A_NODE} -c1 --mincpus=4", f"{body} echo started")
+    assert job.wait() == 2, job
+    assert len(re.findall(message, job.output)) == 1, job
+    assert not re.search(r"started$", job.output.replace("before it started", ""), re.M)
+
+
+def test_with_an_endpoint_it_starts_no_srun_and_says_so(sbatch):
+    job = sbatch("-N2", "ddprun --nnodes 2 --master-addr node1 --join-timeout 1 true")
+    assert job.wait() == 125, job
+    assert "put srun before ddprun" in job.output
+    assert "missing: node rank 1" in job.output
+
+
+HOLD_PORTS = """
+import socket, subprocess, sys, threading
+first, *command = sys.argv[1:]
+ports = [20000 + (int(first) - 20000 + n * 1009) % 9000 for n in range(3)]
+silent, talker = (socket.create_server(("", port)) for port in ports[:2])
+def talk():
+    while True:
+        talker.accept()[0].sendall(b"HTTP/1.1 400 Bad Request")
+threading.Thread(target=talk, daemon=True).start()
+other = ["--nnodes", "2", "--rdzv-endpoint", f"localhost:{ports[2]}", "--rdzv-id", "other", "true"]
+waiting = subprocess.Popen(["ddprun", *other], stderr=subprocess.PIPE, env={"PATH": sys.argv[-1]})
+waiting.stderr.readline()
+code = subprocess.call(command[:-1])
+assert subprocess.call(["ddprun", *other], env={"PATH": sys.argv[-1]}) == waiting.wait() == 0
+assert b"refused" not in waiting.stderr.read()
+sys.exit(code)
+"""
+
+
+def test_derived_ports_may_be_taken_even_by_another_job(sbatch, ddprun):
+    holder = ddprun.script("hold.py", HOLD_PORTS)
+    task = ddprun.script(
+        "task.sh",
+        f"""#!/bin/bash
+        [ $SLURM_NODEID = 0 ] || exec ddprun {SHOW}
+        port=$(ddprun --dry-run true | sed -n 's/.*node1:\\([0-9]*\\).*/\\1/p')
+        $PYTHON_EXEC {holder} $port ddprun {SHOW} $PATH""",
+    )
+    job = sbatch("-N2", f"srun {task}")
+    assert job.wait() == 0, job
+    check_workers(job.output, [1, 1], has_gpus=False)
+
+
+def test_steps_and_jobs_share_nodes(sbatch, tmp_path):
+    meet = "sh -c 'touch up-$TORCHELASTIC_RUN_ID-$RANK; until [ -e go ]; do sleep 0.05; done'"
+    body = f"srun --overlap ddprun {meet} & srun --overlap ddprun {meet} && wait $!"
+    jobs = [sbatch("-N2 -w node[1-2]", body) for _ in range(2)]
+    wait_until(lambda: len(list(tmp_path.glob("up-*"))) == 8, jobs)
+    (tmp_path / "go").touch()
+    assert [job.wait() for job in jobs] == [0, 0], jobs
+
+
+@pytest.mark.parametrize("start", ["srun", "srun --kill-on-bad-exit", ""])
+def test_one_verdict_and_the_culprits_exit_code(sbatch, tmp_path, start):
+    worker = "sh -c 'test $RANK = 9 && { echo no shard; exit 7; }; exec sleep 600'"
+    job = sbatch("-N3 --gres=gpu:4 --ntasks-per-node=2", f"{start} ddprun --report r.json {worker}")
+    assert job.wait() == 7, job
+    job.check_one_verdict(r"root cause: rank 9 on node3 .* exited with code 7")
+    assert "[9] no shard" in job.output
+    assert json.loads((tmp_path / "r.json").read_text())["cause"]["rank"] == 9
+
+
+def test_the_second_node_gives_the_verdict_when_the_first_is_lost(sbatch, cluster):
+    # The keeper is the worker's parent, and the agent is the keeper's.
+    job = sbatch(
+        "-N3",
+        "srun ddprun sh -c 'echo agent $RANK $(cut -d\" \" -f4 /proc/$PPID/stat); exec sleep 600'",
+    )
+    job.wait_for("] agent", 3)
+    cluster.signal(re.search(r"agent 0 (\d+)", job.output)[1], signal.SIGKILL)
+    assert job.wait() != 0
+    job.check_one_verdict(r"node 0 \(node1\) was lost")
+    assert "node3 gave up: node 0 (node1)" in job.output
+
+
+ENDINGS = {
+    "cancelled": "scancel {id}",
+    "requeued": "scontrol requeuehold {id}",
+    "preempted": "sbatch -p urgent -N3 --exclusive -o /dev/null --wrap true",
+    "time limit": "scontrol update jobid={id} EndTime=now",
+}
+
+
+@pytest.mark.parametrize(
+    ("ending", "start"),
+    [*((ending, "exec srun ddprun") for ending in ENDINGS), ("cancelled", "exec ddprun")],
+)
+def test_slurms_own_endings_blame_no_rank_and_let_workers_save(
+    sbatch, cluster, tmp_path, ending, start
+):
+    wrapped = f"sh -c '$PYTHON_EXEC {COUNTER}; exit'"
+    job = sbatch("-N2 --exclusive -t 10", f"{start} --nproc-per-node 2 --report r.json {wrapped}")
+    job.wait_for("ready", 4)
+    cluster.slurm(*ENDINGS[ending].format(id=job.id).split())
+    job.wait_for("ddprun: root cause")
+    job.check_one_verdict(f"job stopped.*\n.*Slurm ended job {job.id}: it .*{ending}")
+    assert job.output.count("saved") == 4, job
+    # Slurm sends two by itself at a time limit and on preemption.
+    doubles = ending in ("time limit", "preempted")
+    assert 4 <= job.output.count("got SIGTERM") <= (8 if doubles else 4), job
+    cause = json.loads((tmp_path / "r.json").read_text())["cause"]
+    assert (cause["kind"], cause["rank"]) == ("stopped", None)
+
+
+def test_workers_that_die_of_scancel_are_not_blamed(sbatch, cluster):
+    job = sbatch("-N3 --gres=gpu:4", "srun ddprun sh -c 'echo ready; exec sleep 600'")
+    job.wait_for("ready", 12)
+    cluster.slurm("scancel", job.id)
+    job.wait_for("ddprun: root cause")
+    job.check_one_verdict("it was cancelled")
+
+
+@pytest.mark.parametrize(("start", "whom"), [("srun", []), ("exec", []), ("exec", ["--batch"])])
+def test_a_warning_reaches_each_worker_once(sbatch, cluster, tmp_path, start, whom):
+    body = f"export RANK_WITHOUT_HANDLER=3; {start} ddprun --nproc-per-node 2 {COUNTER}"
+    job = sbatch("-N2 --ntasks-per-node=2", body)
+    job.wait_for("ready", 4)
+    cluster.slurm("scancel", "--signal=USR1", *whom, job.id)
+    job.wait_for("got SIGUSR1", 3)
+    (tmp_path / "go").touch()
+    assert job.wait() == 0, job
+    assert sorted(re.findall(r"rank (\d) got SIGUSR1", job.output)) == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_launcher_is_a_polite_stop(on_login, number):
+    shell = on_login(f"ddprun-srun -N2 -- {COUNTER}")
+    shell.wait_for("ready", 2)
+    (launcher,) = children_of(shell.pid)
+    os.kill(launcher, number)
+    assert shell.wait() == 128 + number, shell
+    assert shell.stdout.count(f"got {number.name}") == shell.stdout.count("saved") == 2, shell
+    assert shell.stderr.count("job stopped") == 1
+
+
+def test_a_killed_launcher_takes_its_step_with_it(on_login, ddprun):
+    shell = on_login(f"ddprun-srun -N2 -- {COUNTER}")
+    shell.wait_for("ready", 2)
+    os.kill(*children_of(shell.pid), signal.SIGKILL)
+    shell.wait()
+    assert shell.stdout.count("saved") == 2
+    wait_until(lambda: not ddprun.survivors(), "the workers to end")
+
+
+def test_lightning_saves_itself_and_is_requeued(sbatch, cluster, tmp_path):
+    job = sbatch(
+        "-N2 --requeue", f"srun ddprun --shutdown-timeout 1 {WORKERS / 'lightning_requeue.py'}"
+    )
+    job.wait_for("waiting for the warning", 2)
+    cluster.slurm("scancel", "--signal=USR1", job.id)
+    job.wait_for("it was requeued")
+    wait_until(lambda: job.field("JobState") == "PENDING", job)
+    cluster.slurm("scontrol", "update", f"jobid={job.id}", "StartTime=now")
+    assert job.wait() == 0, job
+    assert list(tmp_path.glob("hpc_ckpt_*.ckpt"))
+    assert sorted(re.findall(r"rank (\d) of 2 is at step (\d+)", job.output)) == [
+        ("0", "0"),
+        ("0", "6"),
+        ("1", "0"),
+        ("1", "6"),
+    ]

@@ -1,0 +1,126 @@
+#include <map>
+#include <set>
+
+#include "catch.hpp"
+#include "dice.hpp"
+#include "launcher/cli/usage_error.hpp"
+#include "launcher/site/host_file.hpp"
+#include "launcher/site/host_list.hpp"
+#include "launcher/site/slurm.hpp"
+#include "rendezvous/protocol/text.hpp"
+
+namespace ddprun::test {
+namespace {
+
+std::string expanded(const std::string& list) { return join(expand_host_list(list), " "); }
+
+std::string hosts_in(const std::string& file) {
+  std::vector<std::string> hosts;
+  try {
+    for (const Host& host : read_host_file(file, "hosts")) {
+      hosts.push_back((host.user.empty() ? "" : host.user + "@") + host.name + "/" +
+                      std::to_string(host.slots.value_or(0)));
+    }
+  } catch (const UsageError& error) {
+    return error.what();
+  }
+  return join(hosts, " ");
+}
+
+ReadVariable reader_of(std::map<std::string, std::string> variables) {
+  return [variables = std::move(variables)](const char* name) {
+    return variables.contains(name) ? std::optional(variables.at(name)) : std::nullopt;
+  };
+}
+
+}  // namespace
+
+TEST_CASE("host lists in all of Slurm's forms") {
+  CHECK(expanded("nodeA,nodeB[001,003],nodeC") == "nodeA nodeB001 nodeB003 nodeC");
+  CHECK(expanded("linux[1,2]") == "linux1 linux2");
+  CHECK(expanded("alpha beta,gamma") == "alpha beta gamma");
+  CHECK(expanded("b04-[09-10]") == "b04-09 b04-10");
+  CHECK(expanded("n[8-11,098-100]") == "n8 n9 n10 n11 n098 n099 n100");
+  CHECK(expanded("r[1-2]n[1-2]-ib") == "r1n1-ib r1n2-ib r2n1-ib r2n2-ib");
+  CHECK(expanded("10.0.0.[1-2],[fd00::1]") == "10.0.0.1 10.0.0.2 [fd00::1]");
+  for (const char* bad :
+       {"n[", "n[]", "n[a-b]", "n[3-1]", "n[1-]", "n[0-9223372036854775807]", "[1-999][1-999]"}) {
+    CHECK_THROWS_AS(expand_host_list(bad), UsageError);
+  }
+  CHECK(expand_counts("4(x2),3") == std::vector{4, 4, 3});
+  CHECK(expand_counts("4(x").empty());
+}
+
+TEST_CASE("host files as Open MPI, MPICH and DeepSpeed users write them") {
+  CHECK(hosts_in("a slots=4 max_slots=8\nb:2\nme@c\n") == "a/4 b/2 me@c/0");
+  CHECK(hosts_in("\xef\xbb\xbf# x\r\n\r\n  a\tslots = 4 # y\r\nn[1-2]:3\r\n") == "a/4 n1/3 n2/3");
+  CHECK(hosts_in(std::string("\xff\xfe"
+                             "a\0:\0"
+                             "2\0\r\0\n\0",
+                             12)) == "a/2");
+  CHECK(hosts_in("fd00::1\n[fd00::2]:4\nd:2 ifhn=10.0.0.4 user=me") ==
+        "fd00::1/0 fd00::2/4 me@d/2");
+  CHECK(hosts_in("localhost\nlocalhost\n") == "localhost/0 localhost/0");
+}
+
+TEST_CASE("an ambiguous line of a host file is an error with its number") {
+  for (const char* line : {"a", "b 4", "b c", "b:4 slots=2", "b slots=0", "b slots=", "b gpus=4",
+                           "b:", "-b", "@b", ":4"}) {
+    INFO(line);
+    CHECK(hosts_in(std::string("a\n\n") + line).starts_with("hosts, line 3: "));
+  }
+  CHECK(hosts_in("# nothing\n") == "hosts names no host");
+}
+
+TEST_CASE("no host file gives ssh an option or a blank") {
+  Dice dice(5);
+  for (int round = 0; round < 3000; ++round) {
+    std::string file;
+    for (int size = dice.between(1, 7); size > 0; --size) {
+      file += dice.pick(
+          {"a", "-", "@", ":", "[", "]", "1", ",", " ", "\n", "=", "user=", "%", "::", "$"});
+    }
+    INFO(file);
+    try {
+      for (const Host& host : read_host_file(file, "hosts")) {
+        const std::string both = host.name + "@" + host.user;
+        REQUIRE((!both.starts_with('-') && !contains(both, "@-") && !host.name.empty()));
+        REQUIRE(both.find_first_of(" \n$=[") == std::string::npos);
+      }
+    } catch (const UsageError& error) {
+      REQUIRE(contains(error.what(), "hosts"));
+    }
+  }
+}
+
+TEST_CASE("only a task of srun is in a step") {
+  std::map<std::string, std::string> variables{{"SLURM_JOB_ID", "7"}};
+  CHECK(!read_slurm_job(reader_of(variables), {}));
+  variables.insert({{"SLURM_JOB_NUM_NODES", "3"}, {"SLURM_NODEID", "1"}});
+  CHECK(!read_slurm_job(reader_of(variables), {})->step);
+  variables.insert({{"SLURM_STEP_ID", "4294967290"},
+                    {"SLURM_STEP_NODELIST", "n[2-3]"},
+                    {"SLURM_STEP_TASKS_PER_NODE", "4,2"}});
+  CHECK(!read_slurm_job(reader_of(variables), {})->step);
+  variables["SLURM_STEP_ID"] = "0";
+  CHECK(!read_slurm_job(reader_of(variables), {.in_batch_script = true})->step);
+  CHECK(read_slurm_job(reader_of(variables), {})->step->tasks_here == 2);
+}
+
+TEST_CASE("derived ports differ, and lie below the ephemeral range") {
+  for (int id = 0; id < 500; ++id) {
+    const std::vector<int> ports = derive_ports({.id = std::to_string(id * 7919)}, {.id = "0"});
+    const std::set distinct(ports.begin(), ports.end());
+    REQUIRE((distinct.size() == 8 && *distinct.begin() >= 20000 && *distinct.rbegin() < 29400));
+  }
+}
+
+TEST_CASE("GPUs per task become a total of the same type") {
+  const auto read =
+      reader_of({{"SLURM_GPUS_PER_TASK", "a100:2"}, {"SLURM_TASKS_PER_NODE", "2(x2),1"}});
+  const std::string options = join(plan_srun(SlurmJob{.nodes = 3}, 2, {}, read).options, " ");
+  CHECK(contains(options, "--gpus=a100:10"));
+  CHECK(!contains(options, "--nodes"));
+}
+
+}  // namespace ddprun::test
