@@ -10,6 +10,7 @@ add_library(ddprun_agent STATIC
   evidence/examiner.cpp
   evidence/memory_watch.cpp
   host/resources.cpp
+  host/service_manager.cpp
   lifecycle/lifecycle.cpp
   network/interface_choice.cpp
   network/network_check.cpp
@@ -31,6 +32,8 @@ add_library(ddprun_agent STATIC
   process/sweep.cpp
   process/tool.cpp
   process/training_process.cpp
+  tether/control_socket.cpp
+  tether/job_log.cpp
   tether/messages.cpp
   tether/tether.cpp
   workers/broadcast_watch.cpp

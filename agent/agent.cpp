@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <csignal>
+#include <ctime>
 #include <deque>
 #include <tuple>
 #include <utility>
 
 #include "agent/host/resources.hpp"
+#include "agent/host/service_manager.hpp"
 #include "agent/lifecycle/lifecycle.hpp"
 #include "agent/network/network_check.hpp"
 #include "agent/network/network_survey.hpp"
@@ -17,6 +19,7 @@
 #include "agent/node_setup.hpp"
 #include "agent/output/terminal_modes.hpp"
 #include "agent/process/signals.hpp"
+#include "agent/tether/control_socket.hpp"
 #include "rendezvous/client/meeting_point.hpp"
 #include "rendezvous/net/blocked_signals.hpp"
 #include "rendezvous/protocol/timing.hpp"
@@ -26,6 +29,9 @@ namespace ddprun {
 namespace {
 
 using namespace lifecycle;
+
+// While a standalone server is away, nothing else says whether other nodes still need the store.
+constexpr Duration store_for_others = 300s;
 
 std::string server_name(const AgentConfig& config) {
   const bool is_node_zero = config.node_rank && !config.node_rank_is_hint && *config.node_rank != 0;
@@ -59,6 +65,7 @@ class Agent {
     survive_failed_writes();
     for (const std::string& note : config_.notes) carry_out(Say{note, Say::Topic::job});
     for (const std::string& warning : gpus_.warnings) console_.say("warning: " + warning);
+    systemd_.set_status("meeting the other nodes");
     handle(Tick{});
     meeting_.open();
     loop_.run();
@@ -84,7 +91,8 @@ class Agent {
         .on_connected =
             [this](const std::string& dialed) {
               if (tether_ && config_.voice == 0 && meeting_.door() != nullptr) {
-                console_.tell_launcher(tether::Server{meeting_.door()->port(), addresses_to_try()});
+                console_.tell_launcher(tether::Server{
+                    meeting_.door()->port(), addresses_to_try(config_.tether->reached_at)});
               }
               handle(
                   Connected{dialed, meeting_.hosts_server(), ports_.store_port(meeting_.door())});
@@ -97,12 +105,37 @@ class Agent {
 
   Tether::Handlers tether_handlers() {
     return {.on_signal = [this](int signal) { on_signal(signal); },
-            .on_abort = [this](Cause cause) { abort(std::move(cause)); },
+            .on_abort =
+                [this](tether::Abort request) {
+                  if (!request.unless_started || state_ == "starting")
+                    abort(std::move(request.cause));
+                },
             .on_broken =
                 [this](const std::string& how) {
                   console_.lose_patience(0s);
                   abort(lost_launcher_cause(config_.node_rank.value_or(0), config_.host, how));
                 }};
+  }
+
+  std::unique_ptr<net::Listener> open_control_socket() {
+    const int given = config_.tether ? config_.tether->control_socket : -1;
+    return given >= 0 ? net::Listener::adopt(loop_, UniqueFd(given))
+                      : net::Listener::local(loop_, own_jobs_prefix() + join_.token);
+  }
+
+  tether::NodeStatus status() const {
+    tether::NodeStatus status = describe_node(config_, workers_);
+    status.state = state_;
+    status.began = began_;
+    return status;
+  }
+
+  void obey(tether::Message& message) {
+    if (tether_) {
+      tether_->obey(message);
+    } else if (const auto* const request = std::get_if<tether::Signal>(&message)) {
+      on_signal(request->signal);
+    }
   }
 
   void abort(Cause cause) {
@@ -124,7 +157,8 @@ class Agent {
   }
 
   void on_signal(int signal) {
-    if (is_stop(signal)) {
+    // `ddprun stop` means it, whatever --signals-to-handle says.
+    if (is_stop(signal) || signal == SIGTERM) {
       if (verdict_ && signal == SIGINT) on_server_done();
       handle(StopSignal{signal});
     } else if (signal == SIGWINCH) {
@@ -154,11 +188,16 @@ class Agent {
   void carry_out(const Deliver& deliver) { workers_.deliver(deliver.posting); }
   void carry_out(ForwardSignal forward) { workers_.forward(forward.signal); }
   void carry_out(Examine examine) { workers_.examine(examine.settle); }
-  void carry_out(AskToEnd ask) { workers_.ask_to_end(ask.signal, ask.after_failure); }
+
+  void carry_out(AskToEnd ask) {
+    state_ = "ending";
+    workers_.ask_to_end(ask.signal, ask.after_failure);
+  }
   void carry_out(Sweep sweep) { workers_.sweep(sweep.linger); }
 
   // Place 0 usually holds the server, and so never misses it.
   void carry_out(const Say& say) {
+    systemd_.set_status(say.text);
     const int last_speaker = say.topic == Say::Topic::server ? 1 : 0;
     if (say.topic == Say::Topic::node || config_.voice <= last_speaker) console_.say(say.text);
   }
@@ -187,6 +226,8 @@ class Agent {
     carry_out(Say{describe_start(config_, workers_.plan()), Say::Topic::job});
     const protocol::Assignment& node = workers_.plan().assignment;
     const std::optional<int> reader = config_.output.stdin_rank;
+    state_ = "running";
+    if (tether_) console_.tell_launcher(tether::Started{});
     if (tether_ && reader >= node.first_rank && reader < node.first_rank + node.workers) {
       tether_->ask_for_input();
     }
@@ -199,18 +240,28 @@ class Agent {
     verdict_ = finish.verdict;
     network_check_.reset();
     workers_.finish_output();
-    meeting_.close([this] { on_server_done(); });
-    if (tether_) {
-      console_.tell_launcher(tether::Ended{finish.verdict, finish.is_shared});
-      console_.flush(Duration::max(), [this] { on_output_done(); });
-      return;
-    }
+    const bool others_may_run = finish.verdict.succeeded() && !finish.is_shared;
+    meeting_.close([this, until = Clock::now() + (others_may_run ? store_for_others : 0s)] {
+      leave_store(until);
+    });
     net::run_in_background(
         loop_, lifetime_,
-        [epilogue = epilogue_, finish] { return epilogue(finish.verdict, finish.is_shared); },
-        [this, succeeded = finish.verdict.succeeded()](const std::string& block) {
-          console_.finish(block, succeeded, [this] { on_output_done(); });
+        [epilogue = epilogue_, ending = Ending{finish.verdict, finish.is_shared, status()}] {
+          return epilogue(ending);
+        },
+        [this, finish](const std::string& block) {
+          if (tether_) console_.tell_launcher(tether::Ended{finish.verdict, finish.is_shared});
+          console_.finish(block, tether_ || finish.verdict.succeeded(),
+                          [this] { on_output_done(); });
         });
+  }
+
+  void leave_store(TimePoint deadline) {
+    if (ports_.store_is_in_use() && Clock::now() < deadline) {
+      store_check_.after(100ms, [this, deadline] { leave_store(deadline); });
+    } else {
+      on_server_done();
+    }
   }
 
   void on_server_done() {
@@ -228,7 +279,8 @@ class Agent {
   VisibleGpus gpus_;
   protocol::Join join_;
   net::EventLoop loop_;
-  Console console_{loop_, config_.tether ? std::optional(config_.tether->display) : std::nullopt};
+  Console console_{loop_};
+  ServiceManager systemd_{loop_};
   JunkLog junk_{sayer()};
   WorkerGroup workers_;
   MeetingPoint meeting_;
@@ -237,6 +289,11 @@ class Agent {
   Lifecycle lifecycle_;
   net::SignalWatch signals_;
   std::optional<Tether> tether_;
+  ControlSocket control_{open_control_socket(),
+                         {[this] { return status(); }, [this](auto& message) { obey(message); }}};
+  std::time_t began_ = std::time(nullptr);
+  std::string_view state_ = "starting";
+  net::Timer store_check_{loop_};
   net::Timer wake_{loop_};
   std::deque<Event> pending_;
   bool is_handling_ = false;

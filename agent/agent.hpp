@@ -7,9 +7,14 @@
 
 namespace ddprun {
 
-// Records a verdict and words it for stderr. It runs off the event loop, and may block.
-// `is_shared` is false for one that this node reached without the server.
-using Epilogue = std::function<std::string(const Verdict&, bool is_shared)>;
+struct Ending {
+  Verdict verdict;
+  bool is_shared = false;  // otherwise this node reached it without the server
+  tether::NodeStatus status;
+};
+
+// Records an ending and words it for stderr. It runs off the event loop, and may block.
+using Epilogue = std::function<std::string(const Ending&)>;
 
 // Runs one node's part of a job, to the end. It takes over the process: its signals, its limits
 // and its children. No other thread may exist yet. Throws std::system_error if it cannot start.

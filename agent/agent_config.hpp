@@ -48,6 +48,7 @@ struct AgentConfig {
   std::optional<NumaBinding> numa_binding;
 
   Program program;
+  std::string command_text;  // as it is shown
   std::string role = "default";
   int max_restarts = 0;
   std::string python_hook_directory;  // empty: no hook

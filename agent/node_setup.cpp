@@ -100,6 +100,20 @@ NodeSetup set_up_node(const AgentConfig& config, const VisibleGpus& gpus,
   return setup;
 }
 
+tether::NodeStatus describe_node(const AgentConfig& config, const WorkerGroup& group) {
+  const protocol::Assignment& node = group.plan().assignment;
+  const bool has_met = !node.run.empty();
+  tether::NodeStatus status{.job_id = config.meeting.job_id,
+                            .run = node.run,
+                            .host = config.host,
+                            .node_rank = has_met ? node.node_rank : config.node_rank.value_or(0),
+                            .nodes = has_met ? node.node_count : config.nodes.max,
+                            .world_size = has_met ? node.world_size : 0,
+                            .command = config.command_text};
+  for (const Worker& worker : group.workers()) status.ranks.push_back(worker.status());
+  return status;
+}
+
 std::string describe_start(const AgentConfig& config, const NodePlan& plan) {
   const protocol::Assignment& node = plan.assignment;
   std::vector<int> ranks(node.workers);

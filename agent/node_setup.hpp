@@ -25,6 +25,9 @@ struct NodeSetup {
 NodeSetup set_up_node(const AgentConfig& config, const VisibleGpus& gpus,
                       protocol::Assignment assignment);
 
+// What `ddprun status` shows of this node, but for its state and age.
+tether::NodeStatus describe_node(const AgentConfig& config, const WorkerGroup& group);
+
 // The line that a node prints as its workers start.
 std::string describe_start(const AgentConfig& config, const NodePlan& plan);
 

@@ -2,10 +2,22 @@ add_library(ddprun_launcher STATIC
   cli/command_line.cpp
   cli/flags.cpp
   cli/help.cpp
+  cli/subcommands.cpp
   cli/values.cpp
+  commands/jobs.cpp
   commands/run.cpp
+  daemon/daemon_link.cpp
+  daemon/gpu_grant.cpp
+  daemon/job_follower.cpp
+  daemon/job_listing.cpp
+  daemon/job_service.cpp
+  daemon/job_starter.cpp
+  daemon/job_store.cpp
+  daemon/messages.cpp
   fan_out/child.cpp
   fan_out/conductor.cpp
+  fan_out/daemon_plan.cpp
+  fan_out/daemon_transport.cpp
   fan_out/fan_out.cpp
   fan_out/fan_out_plan.cpp
   fan_out/node.cpp
@@ -18,10 +30,17 @@ add_library(ddprun_launcher STATIC
   plan/run_plan.cpp
   plan/slurm_plan.cpp
   report/dry_run.cpp
+  report/job_view.cpp
   report/report_file.cpp
   report/verdict_text.cpp
+  servers/daemon.cpp
+  servers/metrics_server.cpp
+  servers/rendezvous.cpp
+  servers/server_host.cpp
+  site/config_file.cpp
   site/host_file.cpp
   site/host_list.cpp
+  site/key_file.cpp
   site/slurm.cpp
   site/slurm_queries.cpp
   site/slurm_tasks.cpp
@@ -30,7 +49,7 @@ ddprun_expose_headers(ddprun_launcher launcher)
 target_compile_definitions(ddprun_launcher PUBLIC DDPRUN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ddprun_launcher
   PUBLIC ddprun_agent
-  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+  PRIVATE Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 add_executable(ddprun main.cpp)
 target_link_libraries(ddprun PRIVATE ddprun_launcher)
@@ -41,6 +60,8 @@ endif()
 install(TARGETS ddprun DESTINATION "${DDPRUN_ROOT}bin")
 configure_file(../scripts/ddprun-srun "${PROJECT_BINARY_DIR}/bin/ddprun-srun" COPYONLY)
 install(PROGRAMS ../scripts/ddprun-srun DESTINATION "${DDPRUN_ROOT}bin")
+install(DIRECTORY ../scripts/systemd/system ../scripts/systemd/user DESTINATION "${DDPRUN_ROOT}lib/systemd")
+install(FILES ../scripts/systemd/sysusers.conf DESTINATION "${DDPRUN_ROOT}lib/sysusers.d" RENAME ddprun.conf)
 install(FILES ../scripts/example.sbatch DESTINATION "${DDPRUN_ROOT}share/doc/ddprun")
 
 add_executable(write_manual manual/completion.cpp manual/main.cpp manual/man_page.cpp)

@@ -5,10 +5,16 @@
 #include <cstdio>
 #include <exception>
 
+#include "launcher/cli/help.hpp"
 #include "launcher/cli/usage_error.hpp"
+#include "launcher/commands/jobs.hpp"
+#include "launcher/commands/printing.hpp"
 #include "launcher/commands/run.hpp"
+#include "launcher/daemon/job_starter.hpp"
 #include "launcher/fan_out/node.hpp"
 #include "launcher/fan_out/piped_transport.hpp"
+#include "launcher/servers/servers.hpp"
+#include "launcher/site/key_file.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/protocol/verdict.hpp"
 
@@ -22,21 +28,41 @@ void open_standard_streams() {
   }
 }
 
-int launch(const std::vector<std::string>& words) {
-  const std::string first = words.empty() ? "" : words.front();
-  if (first == node_word) return run_as_node();
-  if (first != "--through-srun") return run_command(words, std::nullopt);
-
-  // This is ddprun-srun.
+int run_through_srun(const std::vector<std::string>& words) {
   const auto divide = std::ranges::find(words, "--");
   if (divide == words.end()) {
     throw UsageError("write: ddprun-srun [srun options] -- [ddprun options] PROGRAM [ARGS...]");
   }
-  return run_command({divide + 1, words.end()}, std::vector(words.begin() + 1, divide));
+  const std::vector<std::string> own(divide + 1, words.end());
+  const CommandLine line = parse_command_line(own, environment_variable);
+  if (!line.subcommand->starts_job())
+    throw UsageError("ddprun-srun only starts jobs; use ddprun itself");
+  return run_command(line, own, std::vector(words.begin() + 1, divide));
+}
+
+int launch(const std::vector<std::string>& words) {
+  // These three are for ddprun's own use.
+  const std::string first = words.empty() ? "" : words.front();
+  if (first == node_word) return run_as_node();
+  if (first == job_word && words.size() == 2) return run_as_job(words.back());
+  if (first == "--through-srun") return run_through_srun(words);
+
+  const CommandLine line = parse_command_line(words, environment_variable);
+  const std::string_view name = line.subcommand->name;
+  if (line.subcommand->starts_job()) return run_command(line, words, std::nullopt);
+  if (line.is_on("help")) return print(help_of(*line.subcommand));
+  if (name == "ps") return ps_command(line);
+  if (name == "status") return status_command(line);
+  if (name == "logs") return logs_command(line);
+  if (name == "stop") return stop_command(line);
+  if (name == "daemon") return daemon_command(line);
+  if (name == "rendezvous") return rendezvous_command(line);
+  write_new_key(line.program.front());
+  return 0;
 }
 
 int complain(const std::exception& error, int code) {
-  std::fputs(("ddprun: " + printable(error.what()) + "\n").c_str(), stderr);
+  remark(error.what());
   return code;
 }
 

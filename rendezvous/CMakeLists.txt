@@ -16,7 +16,9 @@ add_library(ddprun_rendezvous STATIC
   coordinator/board.cpp
   coordinator/coordinator.cpp
   coordinator/coordinator_joining.cpp
+  coordinator/coordinator_resuming.cpp
   coordinator/gpu_shares.cpp
+  coordinator/hub.cpp
   coordinator/inquest.cpp
   coordinator/lobby.cpp
   net/address.cpp

@@ -61,11 +61,12 @@ TimePoint Lifecycle::next_wake() const {
   if (phase_ == Phase::finished) return never;
   return std::min({next_heartbeat_, next_status_, report_finished_, verdict_due_, phase_deadline_,
                    explain_wait_, delayed_alarm_, join_deadline(), server_lost_at(),
-                   silence_warning_at()});
+                   silence_warning_at(), finish_alone_at()});
 }
 
 void Lifecycle::on(Connected& connected) {
   connected_ = true;
+  connected_at_ = now_;
   link_is_proven_ = false;
   next_heartbeat_ = now_ + timing::heartbeat(join_.timeouts.node);
   join_.dialed_address = std::move(connected.dialed_address);
@@ -74,9 +75,11 @@ void Lifecycle::on(Connected& connected) {
 
   protocol::Join join = join_;
   if (phase_ == Phase::joining) {
-    last_heard_ = now_;
     link_trouble_ = "it accepts connections but does not answer";
     join.timeouts.join -= now_ - began_;
+  } else if (outlives_server()) {
+    join.held = assignment_;
+    join.running_for = now_ - began_;
   }
   send(std::move(join));
   if (is_supervising()) repeat_state();
@@ -219,6 +222,7 @@ void Lifecycle::on(WorkerFinished finished) {
   if (!is_supervising()) return;
   finished_ranks_.push_back(finished.rank);
   const bool all = std::ssize(finished_ranks_) == assignment_.workers;
+  if (all) all_finished_at_ = now_;
   report_finished_ = std::min(report_finished_, all ? now_ : now_ + finishing_batch);
   on(WorkerChanged{});
 }
@@ -282,7 +286,9 @@ TimePoint Lifecycle::join_deadline() const {
 }
 
 TimePoint Lifecycle::server_lost_at() const {
-  if (phase_ == Phase::joining) return connected_ ? last_heard_ + join_.timeouts.node : never;
+  if (phase_ == Phase::joining || outlives_server()) {
+    return connected_ ? std::max(last_heard_, connected_at_) + join_.timeouts.node : never;
+  }
   if (!is_supervising()) return never;
   if (link_is_proven_) return last_heard_ + join_.timeouts.node;
   return last_heard_ +
@@ -291,7 +297,13 @@ TimePoint Lifecycle::server_lost_at() const {
 
 TimePoint Lifecycle::silence_warning_at() const {
   if (phase_ != Phase::running || warned_of_silence_) return never;
+  if (outlives_server() && !link_is_proven_) return last_heard_ + timing::reconnect;
   return last_heard_ + timing::silence_warning(join_.timeouts.node);
+}
+
+TimePoint Lifecycle::finish_alone_at() const {
+  if (phase_ != Phase::running || !outlives_server() || all_finished_at_ == never) return never;
+  return std::max(all_finished_at_, last_heard_) + timing::silence_warning(join_.timeouts.node);
 }
 
 void Lifecycle::check_deadlines() {
@@ -313,27 +325,7 @@ void Lifecycle::check_deadlines() {
     last_status_ = now_;
     next_status_ = now_ + status_reminder;
   }
-  if (now_ >= silence_warning_at()) {
-    warned_of_silence_ = true;
-    say(fmt::format("the rendezvous server has been silent for {}; it counts as lost after {} "
-                    "(--node-timeout)",
-                    duration_text(now_ - last_heard_), duration_text(join_.timeouts.node)),
-        Say::Topic::server);
-  }
-
-  if (now_ >= join_deadline()) {
-    give_up_joining();
-  } else if (now_ >= server_lost_at() && phase_ == Phase::joining) {
-    last_heard_ = now_;
-    actions_.emplace_back(Redial{});
-  } else if (now_ >= server_lost_at()) {
-    decide_alone(NodeFile::Status::lost,
-                 link_is_proven_ ? "was silent for " + duration_text(join_.timeouts.node)
-                                 : "closed its connection and did not come back");
-  } else if (now_ >= verdict_due_) {
-    decide_alone(NodeFile::Status::silent, NodeFile{}.how_lost);
-  }
-
+  check_server();
   if (is_due(explain_wait_)) {
     say(fmt::format("{}waiting up to {} for workers to end on {}{}",
                     verdict_.stopped() ? verdict_.causes.front().summary + "; " : "",
@@ -353,6 +345,34 @@ void Lifecycle::check_deadlines() {
   }
 }
 
+void Lifecycle::check_server() {
+  if (now_ >= silence_warning_at()) {
+    warned_of_silence_ = true;
+    say(outlives_server()
+            ? "the rendezvous server is away; the job goes on, but its nodes cannot tell each "
+              "other of a failure"
+            : fmt::format(
+                  "the rendezvous server has been silent for {}; it counts as lost after {} "
+                  "(--node-timeout)",
+                  duration_text(now_ - last_heard_), duration_text(join_.timeouts.node)),
+        Say::Topic::server);
+  }
+  if (now_ >= join_deadline()) {
+    give_up_joining();
+  } else if (now_ >= server_lost_at() && (phase_ == Phase::joining || outlives_server())) {
+    connected_at_ = now_;
+    actions_.emplace_back(Redial{});
+  } else if (now_ >= server_lost_at()) {
+    decide_alone(NodeFile::Status::lost,
+                 link_is_proven_ ? "was silent for " + duration_text(join_.timeouts.node)
+                                 : "closed its connection and did not come back");
+  } else if (now_ >= verdict_due_) {
+    decide_alone(NodeFile::Status::silent, NodeFile{}.how_lost);
+  } else if (now_ >= finish_alone_at()) {
+    conclude_alone({});
+  }
+}
+
 void Lifecycle::give_up_joining() {
   conclude({.causes = {join_.fault.value_or(rendezvous_cause(
                 fmt::format("could not reach {} within {}: {}", server_name_,
@@ -363,23 +383,31 @@ void Lifecycle::give_up_joining() {
 
 // Nobody elects a leader: each node that misses the server judges from what it has seen itself.
 void Lifecycle::decide_alone(NodeFile::Status server_status, std::string how) {
-  const protocol::Peer server =
-      assignment_.server_node.value_or(protocol::Peer{.host = server_name_});
-  const NodeFile here{.node_rank = assignment_.node_rank,
-                      .host = join_.host,
-                      .status = NodeFile::Status::answered,
-                      .as_of = examined_at_,
-                      .workers = evidence_.value_or(std::vector<WorkerReport>())};
-  const NodeFile there{.node_rank = server.node_rank,
-                       .host = server.host,
-                       .status = server_status,
-                       .as_of = last_heard_,
-                       .how_lost = std::move(how)};
-  Verdict verdict = judge({.nodes = {here, there}, .stop = stop_, .fault = fault_}).verdict;
+  CaseFile file{.nodes = {{.node_rank = assignment_.node_rank,
+                           .host = join_.host,
+                           .status = NodeFile::Status::answered,
+                           .as_of = examined_at_,
+                           .workers = evidence_.value_or(std::vector<WorkerReport>())}},
+                .stop = stop_,
+                .fault = fault_};
+  if (const std::optional<protocol::Peer>& server = assignment_.server_node) {
+    file.nodes.push_back({.node_rank = server->node_rank,
+                          .host = server->host,
+                          .status = server_status,
+                          .as_of = last_heard_,
+                          .how_lost = std::move(how)});
+  }
+  Verdict verdict = judge(file).verdict;
   if (!fault_ && verdict.causes.front().kind == CauseKind::node_lost) {
     verdict.consequences =
         "the rendezvous server went with it, and the other nodes stopped their workers";
   }
+  conclude_alone(std::move(verdict));
+}
+
+void Lifecycle::conclude_alone(Verdict verdict) {
+  if (outlives_server())
+    say("the rendezvous server is away, so this verdict covers only " + join_.host);
   verdict.elapsed = now_ - began_;
   verdict.nodes = assignment_.node_count;
   verdict.ranks = assignment_.world_size;

@@ -60,7 +60,10 @@ class Lifecycle {
   TimePoint join_deadline() const;
   TimePoint server_lost_at() const;
   TimePoint silence_warning_at() const;
+  TimePoint finish_alone_at() const;
+  void check_server();
 
+  void conclude_alone(Verdict verdict);
   void conclude(Verdict verdict);
   void sweep(Duration linger);
   void finish();
@@ -69,6 +72,8 @@ class Lifecycle {
   void say(std::string text, lifecycle::Say::Topic topic = {}) {
     actions_.emplace_back(lifecycle::Say{std::move(text), topic});
   }
+  // A server that stands alone may be away for any time.
+  bool outlives_server() const { return is_supervising() && !assignment_.server_node; }
   bool is_supervising() const { return phase_ == Phase::running || phase_ == Phase::gathering; }
 
   protocol::Join join_;
@@ -79,6 +84,7 @@ class Lifecycle {
   std::vector<lifecycle::Action> actions_;
 
   bool connected_ = false;
+  TimePoint connected_at_;
   TimePoint last_heard_;         // or when the link closed
   bool link_is_proven_ = false;  // the server has spoken on this link
   bool warned_of_silence_ = false;
@@ -95,6 +101,7 @@ class Lifecycle {
   std::set<protocol::Lookup> open_lookups_;
   std::vector<int> finished_ranks_;
   TimePoint report_finished_ = never;
+  TimePoint all_finished_at_ = never;
 
   Duration alarm_delay_;
   TimePoint delayed_alarm_ = never;

@@ -67,13 +67,9 @@ std::vector<std::string> outward_addresses() {
   return addresses;
 }
 
-std::vector<std::string> addresses_to_try() {
+std::vector<std::string> addresses_to_try(const std::string& preferred) {
   std::vector<std::string> addresses = outward_addresses();
-  // The one that ssh came in by is the one that the user named.
-  const std::vector<std::string> ssh =
-      split(environment_variable("SSH_CONNECTION").value_or(""), ' ');
-  if (ssh.size() == 4)
-    std::ranges::stable_partition(addresses, [&](auto& each) { return each == ssh[2]; });
+  std::ranges::stable_partition(addresses, [&](auto& each) { return each == preferred; });
   addresses.emplace_back("127.0.0.1");
   return addresses;
 }

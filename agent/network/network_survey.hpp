@@ -12,7 +12,7 @@ namespace ddprun {
 std::vector<std::string> outward_addresses();
 
 // The same, in the order in which peers should try them, and never empty.
-std::vector<std::string> addresses_to_try();
+std::vector<std::string> addresses_to_try(const std::string& preferred);
 
 struct NetworkSurvey {
   NetworkFacts facts;

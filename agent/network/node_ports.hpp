@@ -21,6 +21,8 @@ class NodePorts {
   int store_port(FrontDoor* endpoint_door) const;
   int probe_port() const { return own_door_ ? own_door_->port() : 0; }
 
+  bool store_is_in_use() const { return store_ && store_->has_clients(); }
+
   // Serves the store, or frees its port for rank 0.
   void become_node_zero(FrontDoor* endpoint_door);
 

@@ -41,24 +41,41 @@ Console::Outlet::Outlet(net::EventLoop& loop, Writer::Handlers handlers, int fd,
           std::make_shared<Destination>(UniqueFd(fcntl(fd, F_DUPFD_CLOEXEC, 3)), std::move(name))),
       writer(loop, std::move(handlers)) {}
 
-Console::Console(net::EventLoop& loop, const std::optional<Display>& launchers)
-    : display_(launchers.value_or(own_display())),
-      is_tethered_(launchers.has_value()),
-      logs_(loop, handlers()) {
+Console::Console(net::EventLoop& loop) : display_(own_display()), logs_(loop, handlers()) {
   outlets_[0] = std::make_shared<Outlet>(loop, handlers(), STDOUT_FILENO, "stdout");
-  outlets_[1] = is_tethered_ || display_.is_one_destination
+  outlets_[1] = display_.is_one_destination
                     ? outlets_[0]
                     : std::make_shared<Outlet>(loop, handlers(), STDERR_FILENO, "stderr");
 }
 
+void Console::speak_to_launcher(const Display& display, const std::string& log_directory) {
+  display_ = display;
+  is_tethered_ = true;
+  outlets_[1] = outlets_[0];
+  if (!log_directory.empty()) job_log_.emplace(log_directory);
+}
+
 void Console::tell_launcher(const tether::Message& message) {
-  outlets_[0]->writer.write(outlets_[0]->destination, tether::encode(message));
+  send_frames(tether::encode(message));
+}
+
+void Console::send_frames(std::string_view frames) {
+  Outlet& only = *outlets_[0];
+  if (job_log_) {
+    job_log_->append(only.writer, frames);
+  } else {
+    only.writer.write(only.destination, frames);
+  }
 }
 
 Writer::Handlers Console::handlers() {
   return {.on_room = [this] { on_room_(); },
           .on_error =
               [this](const std::string& name, int error) {
+                if (error == EPIPE && on_closed_pipe_) {
+                  on_closed_pipe_();
+                  return;
+                }
                 // A full disk breaks every log file, and is said once.
                 const bool is_log = name != "stdout" && name != "stderr";
                 if (is_log && std::exchange(logs_have_failed_, true)) return;
@@ -79,7 +96,7 @@ void Console::show(StandardStream stream, int rank, std::string_view label, std:
   if (!is_tethered_) {
     target.writer.write(target.destination, target.screen.compose(rank, label, text));
   } else if (!text.empty()) {
-    target.writer.write(target.destination, tether::encode_output(stream, rank, label, text));
+    send_frames(tether::encode_output(stream, rank, label, text));
   }
 }
 
@@ -93,8 +110,8 @@ void Console::flush(Duration patience, const net::Callback& done) {
   });
 }
 
-void Console::finish(const std::string& block, bool succeeded, const net::Callback& done) {
-  const Duration patience = succeeded ? Duration::max() : timing::blocked_output;
+void Console::finish(const std::string& block, bool is_patient, const net::Callback& done) {
+  const Duration patience = is_patient ? Duration::max() : timing::blocked_output;
   flush(patience, [=, this] {
     print(block);
     flush(patience, done);

@@ -9,6 +9,7 @@
 #include "agent/output/lines.hpp"
 #include "agent/output/output_options.hpp"
 #include "agent/output/writer.hpp"
+#include "agent/tether/job_log.hpp"
 #include "agent/tether/messages.hpp"
 
 namespace ddprun {
@@ -19,8 +20,11 @@ Display own_display();
 // ddprun's own stdout and stderr, and the log files. No call blocks.
 class Console {
  public:
-  // With a launcher's display, everything goes to stdout as messages for that launcher.
-  explicit Console(net::EventLoop& loop, const std::optional<Display>& launchers = std::nullopt);
+  explicit Console(net::EventLoop& loop);
+
+  // From here on everything goes out as messages for a launcher: to a job's log in that directory,
+  // or without one to stdout.
+  void speak_to_launcher(const Display& display, const std::string& log_directory);
 
   void tell_launcher(const tether::Message& message);
   void follow(const Display& display) { display_ = display; }
@@ -43,12 +47,14 @@ class Console {
 
   bool is_full(StandardStream stream) const { return outlet(stream).writer.is_full(); }
   bool logs_are_full() const { return logs_.is_full(); }
+  // Instead of saying so and going on.
+  void on_closed_pipe(net::Callback callback) { on_closed_pipe_ = std::move(callback); }
   void on_room(net::Callback callback) { on_room_ = std::move(callback); }
 
   // Calls back when all is written, giving up on any place that takes nothing for `patience`.
   void flush(Duration patience, const net::Callback& done);
-  // Prints the block after all else. After a success it waits for its reader, as any program does.
-  void finish(const std::string& block, bool succeeded, const net::Callback& done);
+  // Prints the block after all else. If patient, it waits for its reader as any program does.
+  void finish(const std::string& block, bool is_patient, const net::Callback& done);
   void lose_patience(Duration patience);
 
  private:
@@ -61,14 +67,17 @@ class Console {
   };
 
   Writer::Handlers handlers();
+  void send_frames(std::string_view frames);
   Outlet& outlet(StandardStream stream) const {
     return *outlets_.at(static_cast<std::size_t>(stream));
   }
   void note_unwritten(bool complete, std::string_view where);
 
   Display display_;
-  bool is_tethered_;
+  bool is_tethered_ = false;
+  std::optional<JobLog> job_log_;
   net::Callback on_room_ = [] {};
+  net::Callback on_closed_pipe_;
   std::array<std::shared_ptr<Outlet>, 2> outlets_;  // the same twice, if they lead to one place
   Writer logs_;
   bool logs_have_failed_ = false;

@@ -4,32 +4,14 @@
 
 #include <fmt/core.h>
 
-#include "rendezvous/protocol/wire.hpp"
+#include "agent/tether/described.hpp"
 
-namespace ddprun {
-
-BOOST_DESCRIBE_ENUM(StandardStream, out, err)
-BOOST_DESCRIBE_STRUCT(Display, (),
-                      (out_is_terminal, err_is_terminal, is_one_destination, rows, columns))
-
-namespace tether {
-
-BOOST_DESCRIBE_STRUCT(GivenSetting, (), (flag, value, source))
-BOOST_DESCRIBE_STRUCT(Server, (), (port, addresses))
-BOOST_DESCRIBE_STRUCT(Order, (),
-                      (directory, settings, program, environment, secret, on_one_machine, server,
-                       display))
-BOOST_DESCRIBE_STRUCT(Signal, (), (signal))
-BOOST_DESCRIBE_STRUCT(Input, (), (bytes))
-BOOST_DESCRIBE_STRUCT(Abort, (), (cause))
-BOOST_DESCRIBE_STRUCT(Ended, (), (verdict, is_shared))
-BOOST_DESCRIBE_STRUCT(Output, (), (stream, source, label, text))
-
+namespace ddprun::tether {
 namespace {
 
-constexpr auto types =
-    std::to_array<std::string_view>({"heartbeat", "order", "signal", "input", "abort", "display",
-                                     "server", "wants_input", "ended", "output"});
+constexpr auto types = std::to_array<std::string_view>(
+    {"heartbeat", "order", "signal", "input", "abort", "display", "server", "wants_input", "ended",
+     "output", "started", "query", "node_status"});
 static_assert(types.size() == std::variant_size_v<Message>);
 
 // Output is bulky and need not be UTF-8, so its payload is not JSON but: "1" for stdout or "2" for
@@ -62,14 +44,20 @@ std::string encode(const Message& message) {
       max_frame_bytes);
 }
 
-std::optional<Message> Reader::next() {
-  const std::optional<std::string> payload = frames_.next();
-  if (!payload) return std::nullopt;
-  if (payload->starts_with('1') || payload->starts_with('2')) return decode_output(*payload);
-  return protocol::wire::with_document(*payload, [](const protocol::wire::Json& document) {
+bool is_output(std::string_view payload) {
+  return payload.starts_with('1') || payload.starts_with('2');
+}
+
+Message decode(std::string_view payload) {
+  if (is_output(payload)) return decode_output(payload);
+  return protocol::wire::with_document(payload, [](const protocol::wire::Json& document) {
     return protocol::wire::decode_variant<Message>(document, types);
   });
 }
 
-}  // namespace tether
-}  // namespace ddprun
+std::optional<Message> Reader::next() {
+  const std::optional<std::string> payload = frames_.next();
+  return payload ? std::optional(decode(*payload)) : std::nullopt;
+}
+
+}  // namespace ddprun::tether

@@ -45,6 +45,7 @@ struct Order {
   std::string secret;
   bool on_one_machine = false;
   std::optional<Server> server;  // absent for node 0, which answers with its own
+  std::string reached_at;        // the node's address as the launcher reaches it, if known
   Display display;
 };
 
@@ -59,11 +60,37 @@ struct Input {
 // The job cannot go on.
 struct Abort {
   Cause cause;
+  bool unless_started = false;
 };
+
+struct Query {};  // answered by NodeStatus
 
 // From the agent.
 
+struct Started {};
+
 struct WantsInput {};
+
+struct RankStatus {
+  int rank = 0;
+  std::string gpu;
+  int pid = 0;
+  std::string state;
+  std::string last_output;
+};
+
+struct NodeStatus {
+  std::string job_id;
+  std::string run;  // the same on all nodes, once they have met
+  std::string host;
+  int node_rank = 0;
+  int nodes = 0;
+  int world_size = 0;
+  std::string state;  // "starting", "running" or "ending"
+  std::string command;
+  std::int64_t began = 0;  // seconds since 1970, only to be shown
+  std::vector<RankStatus> ranks;
+};
 
 struct Output {
   StandardStream stream = StandardStream::out;
@@ -78,12 +105,16 @@ struct Ended {
 };
 
 using Message = std::variant<Heartbeat, Order, Signal, Input, Abort, Display, Server, WantsInput,
-                             Ended, Output>;
+                             Ended, Output, Started, Query, NodeStatus>;
 
 // Returns a whole frame.
 std::string encode(const Message& message);
 std::string encode_output(StandardStream stream, int source, std::string_view label,
                           std::string_view text);
+
+// Takes a frame's payload. Throws ProtocolError.
+Message decode(std::string_view payload);
+bool is_output(std::string_view payload);
 
 class Reader {
  public:

@@ -21,6 +21,8 @@ Tether::Tether(net::EventLoop& loop, Console& console, const TetherOptions& opti
       stdin_(std::make_shared<Destination>(UniqueFd(options.to_workers_stdin), "stdin")),
       stdin_writer_(loop, {.on_room = [] {}, .on_error = [](const std::string&, int) {}}),
       heartbeat_(loop) {
+  console.speak_to_launcher(options.display, options.log_directory);
+  if (from_launcher_ < 0) return;
   watch_.emplace(loop, from_launcher_, [this] { read_some(); });
   heartbeat_.after(0s, [this] {
     beat();
@@ -41,10 +43,10 @@ void Tether::read_some() {
   take_messages();
 }
 
-void Tether::take_messages() {
-  const auto obey = Overloaded{
+void Tether::obey(tether::Message& message) {
+  const auto carry_out = Overloaded{
       [&](tether::Signal& request) { handlers_.on_signal(request.signal); },
-      [&](tether::Abort& abort) { handlers_.on_abort(std::move(abort.cause)); },
+      [&](tether::Abort& abort) { handlers_.on_abort(std::move(abort)); },
       [&](tether::Input& input) { pass_on(input.bytes.text); },
       [&](Display& display) {
         console_.follow(display);
@@ -52,8 +54,12 @@ void Tether::take_messages() {
       },
       [](auto&) {},
   };
+  std::visit(carry_out, message);
+}
+
+void Tether::take_messages() {
   try {
-    while (std::optional<tether::Message> message = reader_.next()) std::visit(obey, *message);
+    while (std::optional<tether::Message> message = reader_.next()) obey(*message);
   } catch (const protocol::ProtocolError& error) {
     break_off(error.what());
   }

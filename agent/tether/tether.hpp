@@ -12,6 +12,12 @@ namespace ddprun {
 struct TetherOptions {
   int from_launcher = -1;
   tether::Reader unread;  // what came behind the order
+
+  // A daemon's job has these instead, so that it outlives the daemon.
+  std::string log_directory;
+  int control_socket = -1;
+
+  std::string reached_at;
   int to_workers_stdin = -1;
   Display display;
 };
@@ -22,12 +28,14 @@ class Tether {
  public:
   struct Handlers {
     std::function<void(int signal)> on_signal;
-    std::function<void(Cause)> on_abort;
+    std::function<void(tether::Abort)> on_abort;
     std::function<void(const std::string& how)> on_broken;
   };
 
   Tether(net::EventLoop& loop, Console& console, const TetherOptions& options, Duration timeout,
          Handlers handlers);
+
+  void obey(tether::Message& message);
 
   // From here on the launcher's stdin is fed to ours.
   void ask_for_input() { console_.tell_launcher(tether::WantsInput{}); }

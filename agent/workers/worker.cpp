@@ -1,8 +1,13 @@
 #include "agent/workers/worker.hpp"
 
+#include <algorithm>
+
+#include <fmt/core.h>
+
 #include "agent/process/proc_fs.hpp"
 #include "agent/process/training_process.hpp"
 #include "rendezvous/protocol/codec.hpp"
+#include "rendezvous/verdict/wording.hpp"
 
 namespace ddprun {
 namespace {
@@ -68,6 +73,25 @@ void Worker::ask_about_exceptions() {
     registrant.owes_answer = true;
     registrant.send(protocol::Question{});
   }
+}
+
+tether::RankStatus Worker::status() const {
+  constexpr std::size_t longest_output = 200;
+  tether::RankStatus status{
+      .rank = facts.rank, .gpu = facts.gpu, .pid = facts.pid, .state = "not started"};
+  if (facts.exit) {
+    status.state = facts.exit->signal != 0 ? "killed by " + signal_name(facts.exit->signal)
+                                           : fmt::format("exited {}", facts.exit->code);
+  } else if (is_alive() && process.pid() != 0) {
+    status.state = observe(training_pid()).state == ProcessState::paused ? "stopped" : "running";
+  }
+  const auto latest = std::ranges::max_element(
+      channels, {}, [](auto& each) { return each->tail().last_written(); });
+  if (latest != channels.end()) {
+    const std::vector<std::string> lines = (*latest)->tail().lines();
+    if (!lines.empty()) status.last_output = printable(lines.back(), longest_output);
+  }
+  return status;
 }
 
 WorkerFacts Worker::collect_facts() const {

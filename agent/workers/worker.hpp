@@ -53,6 +53,8 @@ struct Worker {
   // `facts`, with the process's state, the trainer's messages and the output brought up to date.
   WorkerFacts collect_facts() const;
 
+  tether::RankStatus status() const;
+
   // The process that is the worker for all purposes but its exit status.
   int training_pid() const;
 

@@ -34,6 +34,7 @@ class WorkerGroup {
   // Workers exist from `plan` on, so that a failure elsewhere can be answered before they `start`.
   void plan(NodePlan node_plan);
   const NodePlan& plan() const { return plan_; }
+  const std::deque<Worker>& workers() const { return workers_; }
   void set_variables(const Environment& variables);
   void start();
 

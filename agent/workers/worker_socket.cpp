@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "agent/process/training_process.hpp"
 #include "rendezvous/protocol/codec.hpp"
@@ -28,10 +29,7 @@ WorkerSocket::WorkerSocket(net::EventLoop& loop, const std::string& name,
 }
 
 void WorkerSocket::welcome(std::unique_ptr<net::Stream> stream) {
-  // An abstract socket has no file permissions to keep other users out.
-  const std::optional<ucred> peer = stream->peer_credentials();
-  if (!peer || (peer->uid != geteuid() && peer->uid != 0)) return;
-
+  if (!stream->peer_is_own_user()) return;
   connections_.remove_if([](const Connection& each) { return each.is_closed; });
   Connection& connection = connections_.emplace_back();
   stream->read(

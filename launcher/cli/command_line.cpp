@@ -8,6 +8,7 @@
 #include <fmt/core.h>
 
 #include "launcher/cli/flags.hpp"
+#include "launcher/cli/subcommands.hpp"
 #include "launcher/cli/usage_error.hpp"
 #include "rendezvous/protocol/text.hpp"
 
@@ -16,18 +17,19 @@ namespace {
 
 using Words = std::deque<std::string>;
 
-constexpr auto reserved_subcommands = std::to_array<std::string_view>(
-    {"check", "submit", "ps", "status", "logs", "stop", "rendezvous", "daemon", "keygen"});
+using Flags = std::span<const Flag>;
 
-void take_subcommand(Words& words) {
-  if (words.empty()) return;
-  if (std::ranges::count(reserved_subcommands, words.front()) > 0) {
-    throw UsageError(fmt::format(
-        "'{0}' is reserved as a subcommand that this release does not have; to start a program of "
-        "that name, write: ddprun run {0}",
-        words.front()));
+const Subcommand& take_subcommand(Words& words) {
+  if (!words.empty() && words.front() == "check") {
+    throw UsageError(
+        "'check' is reserved as a subcommand that this release does not have; to start a program "
+        "of "
+        "that name, write: ddprun run check");
   }
-  if (words.front() == "run") words.pop_front();
+  const Subcommand* const named = words.empty() ? nullptr : find_subcommand(words.front());
+  if (named == nullptr) return all_subcommands().front();
+  words.pop_front();
+  return *named;
 }
 
 struct Spelling {
@@ -35,15 +37,15 @@ struct Spelling {
   std::optional<std::string> attached_value;
 };
 
-Spelling read_spelling(const std::string& word) {
+Spelling read_spelling(const std::string& word, Flags known) {
   if (word.starts_with("--")) {
     const std::size_t equals = word.find('=');
-    Spelling spelling{&find_flag(word.substr(2, equals - 2))};
+    Spelling spelling{&find_flag(word.substr(2, equals - 2), known)};
     if (equals != std::string::npos) spelling.attached_value = word.substr(equals + 1);
     return spelling;
   }
-  const auto flag = std::ranges::find(all_flags(), word[1], &Flag::letter);
-  if (flag == all_flags().end() || (flag->is_switch() && word.size() > 2)) {
+  const auto flag = std::ranges::find(known, word[1], &Flag::letter);
+  if (flag == known.end() || (flag->is_switch() && word.size() > 2)) {
     throw UsageError(
         fmt::format("unknown option {}; long options take two dashes (see ddprun --help)", word));
   }
@@ -53,7 +55,7 @@ Spelling read_spelling(const std::string& word) {
 
 // CLI11 knows neither abbreviations nor that options end at PROGRAM. This takes the options off
 // the front, and spells each as it does know them.
-std::vector<std::string> take_options(Words& words) {
+std::vector<std::string> take_options(Words& words, Flags known) {
   std::vector<std::string> options;
   const auto take = [&] {
     std::string word = std::move(words.front());
@@ -63,7 +65,7 @@ std::vector<std::string> take_options(Words& words) {
   while (!words.empty() && words.front().size() > 1 && words.front().starts_with('-')) {
     const std::string word = take();
     if (word == "--") break;
-    auto [flag, value] = read_spelling(word);
+    auto [flag, value] = read_spelling(word, known);
     options.push_back(fmt::format("--{}", flag->name));
     if (flag->is_switch() && value) throw UsageError(options.back() + " takes no value");
     if (flag->is_switch()) continue;
@@ -76,10 +78,10 @@ std::vector<std::string> take_options(Words& words) {
   return options;
 }
 
-void read_flags(std::vector<std::string> options, CommandLine& line) {
+void read_flags(std::vector<std::string> options, Flags known, CommandLine& line) {
   CLI::App app;
   app.set_help_flag();
-  for (const Flag& flag : all_flags()) {
+  for (const Flag& flag : known) {
     const std::string name = fmt::format("--{}", flag.name);
     const auto record = [&line, &flag, name](const std::string& marked) {
       line.settings[std::string(flag.name)] = {marked.substr(1), name};
@@ -104,7 +106,7 @@ void read_flags(std::vector<std::string> options, CommandLine& line) {
   }
 }
 
-void read_variables(const ReadVariable& read_variable, CommandLine& line) {
+void read_variables(const ReadVariable& read_variable, Flags known, CommandLine& line) {
   const auto adopt = [&](const Flag& flag, const std::string& variable) {
     const std::optional<std::string> value =
         variable.empty() ? std::nullopt : read_variable(variable.c_str());
@@ -114,8 +116,23 @@ void read_variables(const ReadVariable& read_variable, CommandLine& line) {
     }
     line.settings[std::string(flag.name)] = {*value, variable};
   };
-  for (const Flag& flag : all_flags()) adopt(flag, flag.variable());
+  for (const Flag& flag : known) adopt(flag, flag.variable());
   adopt(find_flag("shutdown-timeout"), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
+}
+
+// Options may follow it.
+void take_operand(Words& words, CommandLine& line) {
+  const Subcommand& subcommand = *line.subcommand;
+  if (!words.empty() && !subcommand.operand.empty()) {
+    line.program = {words.front()};
+    words.pop_front();
+    read_flags(take_options(words, subcommand.flags), subcommand.flags, line);
+  }
+  if (words.empty() && (line.is_on("help") || line.program.empty() == subcommand.operand.empty()))
+    return;
+  throw UsageError(fmt::format(
+      "write: ddprun {0} [options]{2}{1}; to start a program of that name, ddprun run {0}",
+      subcommand.name, subcommand.operand, subcommand.operand.empty() ? "" : " "));
 }
 
 }  // namespace
@@ -132,10 +149,14 @@ bool CommandLine::is_on(std::string_view flag) const {
 
 CommandLine parse_command_line(std::vector<std::string> words, const ReadVariable& read_variable) {
   Words rest(std::make_move_iterator(words.begin()), std::make_move_iterator(words.end()));
-  take_subcommand(rest);
-  CommandLine line;
-  read_flags(take_options(rest), line);
-  read_variables(read_variable, line);
+  const Subcommand& subcommand = take_subcommand(rest);
+  const Flags known = subcommand.starts_job() ? all_flags() : subcommand.flags;
+  CommandLine line{.subcommand = &subcommand};
+  read_flags(take_options(rest, known), known, line);
+  if (!subcommand.starts_job()) take_operand(rest, line);
+  read_variables(read_variable, known, line);
+  if (!subcommand.starts_job()) return line;
+
   // torchrun drops this one too.
   if (rest.size() > 1 && rest[1] == "--") rest.erase(rest.begin() + 1);
   line.program.assign(rest.begin(), rest.end());

@@ -9,6 +9,8 @@
 
 namespace ddprun {
 
+struct Subcommand;
+
 struct Setting {
   std::string value;   // "1" or "0" for a switch
   std::string source;  // "--nnodes" or "PET_NNODES"
@@ -18,8 +20,9 @@ struct Setting {
 
 // What the user said, with no value checked yet.
 struct CommandLine {
+  const Subcommand* subcommand = nullptr;
   std::map<std::string, Setting, std::less<>> settings;  // by flag name
-  std::vector<std::string> program;                      // PROGRAM and its arguments
+  std::vector<std::string> program;  // PROGRAM and its arguments, or the operand
 
   std::vector<std::string> variables;  // every --env
 

@@ -15,7 +15,7 @@ namespace ddprun {
 namespace {
 
 constexpr auto torchrun = Flag::Origin::torchrun;
-constexpr auto own = Flag::Origin::ddprun;
+constexpr auto ours = Flag::Origin::ddprun;
 
 constexpr std::string_view meeting = "Meeting";
 constexpr std::string_view program = "Program";
@@ -48,6 +48,8 @@ constexpr auto flags = std::to_array<Flag>({
     {meeting, "local-addr", "HOST", "the address at which peers reach this node", torchrun},
     {meeting, "join-timeout", "SECONDS", "wait this long for missing nodes (600)"},
     {meeting, "no-network-check", "", "start even if a port or an interface looks wrong"},
+    {meeting, "key-file", "FILE", "admit only nodes with this key, and encrypt"},
+    {meeting, "config", "FILE", "names the daemons, their key and a rendezvous server"},
     {meeting, "store", "agent|worker", "who hosts PyTorch's store (agent)"},
 
     {program, "module", "", "run PROGRAM as with python -m", torchrun, 'm'},
@@ -89,7 +91,7 @@ constexpr auto flags = std::to_array<Flag>({
     {no_effect, "logs-specs", "default", "other values are Python plug-ins", torchrun},
     {no_effect, "event-log-handler", "null", "other values are Python plug-ins", torchrun},
 
-    {"About", "help", "", "show the common options", own, 'h'},
+    {"About", "help", "", "show the common options", ours, 'h'},
     {"About", "version", "", "show the version"},
 });
 
@@ -107,9 +109,9 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
   return row.back();
 }
 
-std::string suggestion_for(const std::string& name) {
+std::string suggestion_for(const std::string& name, std::span<const Flag> among) {
   const auto distance = [&](const Flag& flag) { return edit_distance(name, flag.name); };
-  const Flag& nearest = *std::ranges::min_element(flags, {}, distance);
+  const Flag& nearest = *std::ranges::min_element(among, {}, distance);
   if (distance(nearest) > std::max<std::size_t>(2, name.size() / 3)) return "see ddprun --help";
   return fmt::format("did you mean --{}?", nearest.name);
 }
@@ -117,6 +119,8 @@ std::string suggestion_for(const std::string& name) {
 }  // namespace
 
 std::string Flag::variable() const {
+  if (name == "key-file") return "DDPRUN_KEY_FILE";
+  if (name == "config") return "DDPRUN_CONFIG";
   if (origin != Origin::torchrun || name == "logs-specs" || name == "numa-binding") return {};
   std::string text = "PET_";
   for (const char each : name) text += each == '-' ? '_' : static_cast<char>(std::toupper(each));
@@ -125,11 +129,11 @@ std::string Flag::variable() const {
 
 std::span<const Flag> all_flags() { return flags; }
 
-const Flag& find_flag(std::string_view spelling) {
+const Flag& find_flag(std::string_view spelling, std::span<const Flag> among) {
   std::string name(spelling);
   std::ranges::replace(name, '_', '-');
   std::vector<const Flag*> matches;
-  for (const Flag& flag : flags) {
+  for (const Flag& flag : among) {
     if (flag.name == name) return flag;
     if (!name.empty() && flag.name.starts_with(name)) matches.push_back(&flag);
   }
@@ -139,7 +143,7 @@ const Flag& find_flag(std::string_view spelling) {
   }
   if (matches.size() == 1) return *matches.front();
   if (matches.empty())
-    throw UsageError(fmt::format("unknown option --{}; {}", spelling, suggestion_for(name)));
+    throw UsageError(fmt::format("unknown option --{}; {}", spelling, suggestion_for(name, among)));
 
   std::vector<std::string> names;
   names.reserve(matches.size());

@@ -18,7 +18,7 @@ struct Flag {
 
   bool is_switch() const { return value.empty(); }
 
-  // The PET_ variable that replaces its default; empty unless torchrun reads one.
+  // The variable that replaces its default; empty if there is none.
   std::string variable() const;
 };
 
@@ -29,6 +29,6 @@ std::span<const Flag> all_flags();
 
 // Takes a name without dashes, with underscores for hyphens or cut to a unique beginning. Throws
 // UsageError, with a suggestion if one is near.
-const Flag& find_flag(std::string_view spelling);
+const Flag& find_flag(std::string_view spelling, std::span<const Flag> among = all_flags());
 
 }  // namespace ddprun

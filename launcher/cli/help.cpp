@@ -48,7 +48,17 @@ std::string short_help() {
     }
     text += fmt::format(" --{}", flag.name);
   }
+  text += "\nCommands: ";
+  for (const Subcommand& subcommand : all_subcommands())
+    text += fmt::format(" {}", subcommand.name);
   return text + "\n";
+}
+
+std::string help_of(const Subcommand& subcommand) {
+  std::string text = fmt::format("Usage: ddprun {} [options] {}\n\n  {}\n\n", subcommand.name,
+                                 subcommand.operand, subcommand.summary);
+  for (const Flag& flag : subcommand.flags) text += describe(flag);
+  return text;
 }
 
 std::string full_help() {
@@ -58,6 +68,9 @@ std::string full_help() {
     if (std::exchange(group, flag.group) != flag.group) text += fmt::format("\n{}:\n", group);
     text += describe(flag);
   }
+  text += "\nCommands, each with its own --help:\n";
+  for (const Subcommand& subcommand : all_subcommands())
+    text += fmt::format("  {:12}{}\n", subcommand.name, subcommand.summary);
   return text +
          "\nOptions take underscores, '=' and unique abbreviations. torchrun's options also\n"
          "take their defaults from PET_* variables, such as PET_NNODES.\n";

@@ -39,7 +39,8 @@ std::optional<std::string> host_in(std::string_view text) {
       host.size() <= longest_name && std::ranges::all_of(host, [](unsigned char letter) {
         return std::isalnum(letter) != 0 || letter == '.' || letter == '-' || letter == '_';
       });
-  return (looks_numeric ? is_address(AF_INET, host) : is_name) ? std::optional(host) : std::nullopt;
+  const bool is_valid = looks_numeric ? is_address(AF_INET, host) : is_name;
+  return is_valid ? std::optional(host) : std::nullopt;
 }
 
 }  // namespace
@@ -57,7 +58,8 @@ Duration read_seconds(const Setting& setting, bool may_be_zero) {
   // Anything longer means "no limit", and must not overflow a clock.
   constexpr double ten_years = 10 * 365 * 86400.0;
   const std::optional<double> seconds = parse_number<double>(trim(setting.value));
-  if (!seconds || !(*seconds > 0 || (may_be_zero && *seconds == 0))) {
+  const bool is_valid = seconds > 0 || (may_be_zero && seconds == 0);
+  if (!seconds || !is_valid) {
     reject(setting, may_be_zero ? "a number of seconds" : "a number of seconds above 0");
   }
   return std::chrono::duration_cast<Duration>(

@@ -8,29 +8,33 @@
 #include "agent/agent.hpp"
 #include "agent/process/tool.hpp"
 #include "launcher/cli/help.hpp"
+#include "launcher/cli/subcommands.hpp"
 #include "launcher/cli/usage_error.hpp"
+#include "launcher/cli/values.hpp"
+#include "launcher/commands/printing.hpp"
+#include "launcher/fan_out/daemon_plan.hpp"
 #include "launcher/fan_out/fan_out_plan.hpp"
 #include "launcher/fan_out/variables.hpp"
+#include "launcher/plan/meeting.hpp"
 #include "launcher/plan/slurm_plan.hpp"
 #include "launcher/report/dry_run.hpp"
 #include "launcher/report/verdict_text.hpp"
 #include "launcher/site/slurm_queries.hpp"
 #include "launcher/site/slurm_tasks.hpp"
+#include "rendezvous/verdict/causes.hpp"
 
 namespace ddprun {
 namespace {
 
-int print(const std::string& text) {
-  return std::fputs(text.c_str(), stdout) < 0 ? exit_code::failure : 0;
-}
-
 // Where nodes share their output, the first gives the verdict, and the second stands in for it.
 std::string epilogue(const RunPlan& plan, const std::optional<SlurmJob>& slurm,
-                     const Verdict& verdict, bool is_shared) {
+                     const Ending& ending) {
+  const Verdict& verdict = ending.verdict;
   const int voice = plan.agent.voice.value_or(0);
-  const bool is_said_elsewhere = is_shared || verdict.stopped();
+  const bool is_said_elsewhere = ending.is_shared || verdict.stopped();
   if (voice == 0 || (voice == 1 && !is_said_elsewhere)) {
-    return record_verdict(plan, slurm ? with_slurms_reason(verdict, *slurm) : verdict);
+    const Verdict told = slurm ? with_slurms_reason(verdict, *slurm) : verdict;
+    return write_reports(plan, told) + verdict_text(told);
   }
   if (is_said_elsewhere) return {};
   return fmt::format("ddprun: {} gave up: {}\n", plan.agent.host,
@@ -55,8 +59,8 @@ int run_here(CommandLine& line, const std::optional<SlurmJob>& slurm,
     const DryRun result = dry_run(line, *plan);
     return std::max(print(result.text), result.exit_code);
   }
-  const auto conclude = [plan = *plan, slurm](const Verdict& verdict, bool is_shared) {
-    return epilogue(plan, slurm, verdict, is_shared);
+  const auto conclude = [plan = *plan, slurm](const Ending& ending) {
+    return epilogue(plan, slurm, ending);
   };
   return run_agent(plan->agent, conclude).exit_code();
 }
@@ -67,23 +71,48 @@ bool can_do_without_srun(const SlurmJob& job) {
          (job.is_shell_in_step || !find_on_path("srun", environment_variable("PATH")));
 }
 
+int fan_out(const CommandLine& line, const FanOut& plan) {
+  return line.is_on("dry-run") ? print(dry_run_of_hosts(line, plan.run, plan.cast.hosts))
+                               : run_fan_out(plan);
+}
+
+int run_through_daemons(CommandLine& line, const SiteConfig& config,
+                        const Installation& installation, bool detaches) {
+  try {
+    return fan_out(line, plan_daemons(line, config, installation, detaches));
+  } catch (const NoNodes& shortage) {
+    const Verdict verdict{.causes = {{.kind = CauseKind::spawn,
+                                      .exit_code = exit_code::infrastructure,
+                                      .headline = shortage.what(),
+                                      .summary = shortage.what(),
+                                      .evidence = shortage.reasons}}};
+    const RunPlan plan = plan_run(line, installation, environment_variable);
+    std::fputs((write_reports(plan, verdict) + verdict_text(verdict)).c_str(), stderr);
+    return verdict.exit_code();
+  }
+}
+
+bool has_several_nodes(const CommandLine& line) {
+  const Setting* const nodes = line.find("nnodes");
+  return nodes != nullptr && read_node_range(*nodes).max > 1 && !line.is_on("standalone");
+}
+
 }  // namespace
 
-int run_command(const std::vector<std::string>& words,
+int run_command(CommandLine line, const std::vector<std::string>& words,
                 const std::optional<std::vector<std::string>>& srun_options) {
-  CommandLine line = parse_command_line(words, environment_variable);
   if (line.is_on("help-all")) return print(full_help());
   if (line.is_on("help")) return print(short_help());
   if (line.is_on("version")) return print("ddprun " DDPRUN_VERSION "\n");
   apply_variables(line.variables);
   const Installation installation = find_installation();
 
-  if (names_hosts(line)) {
-    if (srun_options) throw UsageError("Slurm chooses the hosts; give srun --nodelist instead");
-    const FanOut plan = plan_hosts(line, installation);
-    return line.is_on("dry-run") ? print(dry_run_of_hosts(line, plan.run, plan.cast.hosts))
-                                 : run_fan_out(plan);
+  const bool submits = line.subcommand->name == "submit";
+  if (srun_options && (submits || names_hosts(line))) {
+    throw UsageError("Slurm chooses the hosts; give srun --nodelist, or use sbatch to detach");
   }
+  if (submits) return run_through_daemons(line, load_config(line), installation, true);
+  if (names_hosts(line)) return fan_out(line, plan_hosts(line, installation));
 
   const std::optional<SlurmJob> slurm = find_slurm_job();
   if (srun_options || (slurm && needs_srun(line, *slurm))) {
@@ -96,6 +125,16 @@ int run_command(const std::vector<std::string>& words,
       return print(fmt::format("ddprun: would run: {}\n",
                                shell_words(srun_words(call, installation, words))));
     }
+  }
+  // A job of one node has no use for the config, and should not fail for it.
+  const bool may_use_config = has_several_nodes(line) && (!slurm || names_endpoint(line));
+  if (may_use_config || (line.find("config") != nullptr && line.find("config")->is_from_flag())) {
+    const SiteConfig config = load_config(line);
+    if (may_use_config && !config.daemons.empty() && !names_endpoint(line) &&
+        line.find("node-rank") == nullptr) {
+      return run_through_daemons(line, config, installation, false);
+    }
+    if (may_use_config) meet_at_sites_server(line, config);
   }
   return run_here(line, slurm, installation);
 }

@@ -4,11 +4,13 @@
 #include <string>
 #include <vector>
 
+#include "launcher/cli/command_line.hpp"
+
 namespace ddprun {
 
-// `ddprun run`: decides who starts the nodes, and returns the exit code. With `srun_options` it is
-// srun, whatever else is said. Throws UsageError.
-int run_command(const std::vector<std::string>& words,
+// `ddprun run` and `submit`: decides who starts the nodes, and returns the exit code. `words` are
+// those that made `line`. With `srun_options` it is srun, whatever else is said. Throws UsageError.
+int run_command(CommandLine line, const std::vector<std::string>& words,
                 const std::optional<std::vector<std::string>>& srun_options);
 
 }  // namespace ddprun

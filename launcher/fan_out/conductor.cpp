@@ -23,7 +23,22 @@ conductor::Actions Conductor::on_server(tether::Server server) {
   return advance();
 }
 
+conductor::Actions Conductor::on_started(int node) {
+  nodes_.at(node).has_started = true;
+  if (cast_.detaches && stop_signal_ == 0 && std::ranges::all_of(nodes_, &Node::has_started)) {
+    for (int each = 0; each < std::ssize(nodes_); ++each) dismiss(each);
+    given_exit_code_ = 0;
+  }
+  return advance();
+}
+
 conductor::Actions Conductor::on_ended(int node, tether::Ended ended) {
+  // A worker can fail on one node before another has started its own.
+  if (cast_.detaches && !nodes_.at(node).has_started && ended.verdict.nodes > 0 &&
+      std::ranges::any_of(nodes_, &Node::has_started)) {
+    nodes_[node].stage = Stage::ended;
+    return on_started(node);
+  }
   nodes_.at(node).stage = Stage::ended;
   const Verdict& verdict = ended.verdict;
   // A node that judged a running job alone may be the one that was cut off, and speaks for no

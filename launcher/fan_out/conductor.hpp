@@ -29,7 +29,7 @@ struct Say {
   std::string text;
 };
 struct Conclude {
-  std::optional<Verdict> verdict;  // absent if the nodes have given it themselves
+  std::optional<Verdict> verdict;  // absent if the nodes have given it themselves, or run on
   int exit_code = 0;
 };
 using Action = std::variant<Open, GiveOrder, Tell, HangUp, Say, Conclude>;
@@ -50,6 +50,7 @@ class Conductor {
     std::string launcher_host;
     bool needs_server = false;      // the others are ordered once node 0 has said where it listens
     bool is_self_directed = false;  // its one transport takes no orders, and sends nothing
+    bool detaches = false;          // it leaves the job once that runs on every node
     Duration node_timeout{};
   };
 
@@ -58,6 +59,7 @@ class Conductor {
   conductor::Actions start();
   conductor::Actions on_ready(int node);
   conductor::Actions on_server(tether::Server server);
+  conductor::Actions on_started(int node);
   conductor::Actions on_ended(int node, tether::Ended ended);
   conductor::Actions on_gone(int node, const Departure& departure);
   conductor::Actions on_stop(int signal);
@@ -73,6 +75,7 @@ class Conductor {
   struct Node {
     Stage stage = Stage::unopened;
     int silent_beats = 0;
+    bool has_started = false;
   };
 
   void leave(int node, const Departure& departure);

@@ -46,6 +46,7 @@ class Launcher {
   }
 
   int run() {
+    for (const std::string& note : plan_.notes) console_.say(note);
     carry_out(conductor_.start());
     beat_later();
     loop_.run();
@@ -89,6 +90,7 @@ class Launcher {
             [&](const tether::Output& output) { show(output); },
             [&](tether::Server& server) { carry_out(conductor_.on_server(std::move(server))); },
             [&](tether::Ended& ended) { carry_out(conductor_.on_ended(node, std::move(ended))); },
+            [&](tether::Started) { carry_out(conductor_.on_started(node)); },
             [&](tether::WantsInput) { feed(node); },
             [](const auto&) {},
         },
@@ -96,6 +98,7 @@ class Launcher {
   }
 
   void show(const tether::Output& output) {
+    if (plan_.cast.detaches && output.source >= 0) return;
     if (drops_output_ && console_.is_full(output.stream)) return;
     console_.show(output.stream, output.source, output.label, output.text);
     if (!drops_output_ && console_.is_full(output.stream)) hold_all(true);
@@ -134,7 +137,7 @@ class Launcher {
     const std::vector<tether::GivenSetting>& own = plan_.nodes[give.node].settings;
     order.settings.insert(order.settings.end(), own.begin(), own.end());
     order.server = std::move(give.server);
-    order.display = own_display();
+    order.display = plan_.cast.detaches ? Display{} : own_display();
     transports_[give.node]->send(order);
   }
 
@@ -144,10 +147,13 @@ class Launcher {
 
   void perform(const conductor::Conclude& conclusion) {
     exit_code_ = conclusion.exit_code;
+    if (plan_.cast.detaches && !conclusion.verdict) {
+      console_.show(StandardStream::out, -1, "", plan_.run.agent.meeting.job_id + "\n");
+    }
     net::run_in_background(
         loop_, lifetime_,
         [run = plan_.run, verdict = conclusion.verdict] {
-          return verdict ? record_verdict(run, *verdict) : "";
+          return verdict ? write_reports(run, *verdict) + verdict_text(*verdict) : "";
         },
         [this](const std::string& block) {
           console_.finish(block, exit_code_ == 0, [this] { loop_.stop(); });

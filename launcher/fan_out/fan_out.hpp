@@ -17,6 +17,7 @@ struct FanOut {
   Conductor::Cast cast;
   std::vector<Node> nodes;
   tether::Order order;
+  std::vector<std::string> notes;  // to be said first
 };
 
 // Starts the nodes, merges their output and prints one verdict. Returns the exit code.

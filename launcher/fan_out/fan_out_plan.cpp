@@ -1,7 +1,5 @@
 #include "launcher/fan_out/fan_out_plan.hpp"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <filesystem>
 
@@ -31,28 +29,6 @@ std::vector<Host> read_hosts(const CommandLine& line) {
   }
 }
 
-void take_nodes(CommandLine& line, std::vector<Host>& hosts) {
-  const std::string source = line.find("hosts") != nullptr ? "--hosts" : "--hostfile";
-  for (const char* flag : {"node-rank", "standalone", "local-addr"}) {
-    if (const Setting* const setting = line.find(flag);
-        setting != nullptr && setting->is_from_flag()) {
-      throw UsageError(fmt::format("{} is for one node, but {} starts them all; drop one",
-                                   setting->source, source));
-    }
-    line.settings.erase(flag);
-  }
-  Setting& nodes =
-      line.settings.try_emplace("nnodes", Setting{std::to_string(hosts.size()), source})
-          .first->second;
-  const protocol::NodeRange asked = read_node_range(nodes);
-  if (asked.min > std::ssize(hosts)) {
-    throw UsageError(fmt::format("{} is {}, but {} names only {}", nodes.source, nodes.value,
-                                 source, counted(std::ssize(hosts), "host")));
-  }
-  hosts.resize(std::min<std::size_t>(hosts.size(), asked.max));
-  nodes.value = std::to_string(hosts.size());
-}
-
 // As the shell spells it, since a link on this machine may be a plain directory on another.
 std::string working_directory() {
   std::error_code ignored;
@@ -66,7 +42,8 @@ tether::Order make_order(const CommandLine& line) {
   constexpr std::size_t secret_bytes = 32;
   tether::Order order{.directory = {working_directory()}, .secret = random_hex(secret_bytes)};
   for (const auto& [flag, setting] : line.settings) {
-    if (flag != "report") order.settings.push_back({flag, {setting.value}, setting.source});
+    if (flag != "report" && flag != "key-file" && flag != "config")
+      order.settings.push_back({flag, {setting.value}, setting.source});
   }
   for (const std::string& word : line.program) order.program.push_back({word});
   for (std::string& entry : travelling_variables(line.variables))
@@ -87,25 +64,62 @@ std::vector<tether::GivenSetting> settings_of(const Host& host, int node_rank,
 
 }  // namespace
 
+protocol::NodeRange count_nodes(CommandLine& line, std::size_t named, std::size_t by_default,
+                                const std::string& source) {
+  for (const char* flag : {"node-rank", "standalone", "local-addr"}) {
+    if (const Setting* const setting = line.find(flag);
+        setting != nullptr && setting->is_from_flag()) {
+      throw UsageError(fmt::format("{} is for one node, but ddprun starts them all here; drop it",
+                                   setting->source));
+    }
+    line.settings.erase(flag);
+  }
+  Setting& nodes = line.settings.try_emplace("nnodes", Setting{std::to_string(by_default), source})
+                       .first->second;
+  protocol::NodeRange asked = read_node_range(nodes);
+  if (std::cmp_greater(asked.min, named)) {
+    throw UsageError(fmt::format("{} is {}, but {} names only {}", nodes.source, nodes.value,
+                                 source, counted(static_cast<int>(named), "host")));
+  }
+  asked.max = std::min(asked.max, static_cast<int>(named));
+  nodes.value = std::to_string(asked.max);
+  return asked;
+}
+
+// A job's own secret is no use with a server that it does not run itself.
+FanOut plan_nodes(const CommandLine& line, const Installation& installation,
+                  std::vector<std::string> hosts) {
+  FanOut plan{.run = plan_run(line, installation, environment_variable), .order = make_order(line)};
+  const MeetingPlan& meeting = plan.run.agent.meeting;
+  if (names_endpoint(line) && (!meeting.key.empty() || meeting.endpoint.is_loopback()))
+    plan.order.secret = meeting.key;
+  plan.cast = {.hosts = std::move(hosts),
+               .launcher_host = plan.run.agent.host,
+               .node_timeout = plan.run.agent.timeouts.node};
+  plan.cast.needs_server = plan.cast.hosts.size() > 1 && !names_endpoint(line);
+  return plan;
+}
+
 bool names_hosts(const CommandLine& line) {
   return line.find("hosts") != nullptr || line.find("hostfile") != nullptr;
 }
 
 FanOut plan_hosts(CommandLine& line, const Installation& installation) {
   std::vector<Host> hosts = read_hosts(line);
-  take_nodes(line, hosts);
+  hosts.resize(count_nodes(line, hosts.size(), hosts.size(),
+                           line.find("hosts") != nullptr ? "--hosts" : "--hostfile")
+                   .max);
   line.settings.try_emplace("rdzv-id", Setting{random_job_id(), "random"});
 
-  FanOut plan{.run = plan_run(line, installation, environment_variable), .order = make_order(line)};
+  std::vector<std::string> names;
+  names.reserve(hosts.size());
+  for (const Host& host : hosts) names.push_back(host.name);
+  FanOut plan = plan_nodes(line, installation, names);
   plan.order.on_one_machine = std::ranges::all_of(hosts, &Host::is_this_machine);
-  plan.cast = {.launcher_host = plan.run.agent.host,
-               .needs_server = hosts.size() > 1 && !names_endpoint(line),
-               .node_timeout = plan.run.agent.timeouts.node};
   for (const Host& host : hosts) {
     plan.nodes.push_back({host.is_this_machine() ? local_transport(installation.program)
                                                  : ssh_transport(host, installation.program),
                           settings_of(host, static_cast<int>(plan.nodes.size()), line)});
-    plan.cast.hosts.push_back(host.name);
   }
   return plan;
 }

@@ -10,6 +10,14 @@
 
 namespace ddprun {
 
+// Settles --nnodes, out of those that `source` names, and returns it.
+protocol::NodeRange count_nodes(CommandLine& line, std::size_t named, std::size_t by_default,
+                                const std::string& source);
+
+// All but the nodes' transports.
+FanOut plan_nodes(const CommandLine& line, const Installation& installation,
+                  std::vector<std::string> hosts);
+
 bool names_hosts(const CommandLine& line);
 
 // Adds the number of nodes to `line`.

@@ -7,13 +7,16 @@
 #include <array>
 #include <cstdlib>
 #include <system_error>
+#include <utility>
 
 #include <fmt/core.h>
 
 #include "agent/agent.hpp"
 #include "launcher/cli/usage_error.hpp"
+#include "launcher/daemon/job_store.hpp"
 #include "launcher/plan/meeting.hpp"
 #include "launcher/plan/run_plan.hpp"
+#include "launcher/report/verdict_text.hpp"
 #include "rendezvous/net/tls.hpp"
 
 namespace ddprun {
@@ -55,7 +58,7 @@ void take_on_surroundings(const tether::Order& order) {
   }
 }
 
-AgentConfig plan_order(const tether::Order& order, const Installation& installation) {
+RunPlan plan_order(const tether::Order& order, const Installation& installation) {
   CommandLine line;
   for (const tether::GivenSetting& given : order.settings) {
     line.settings[given.flag] = {given.value.text, given.source};
@@ -65,15 +68,16 @@ AgentConfig plan_order(const tether::Order& order, const Installation& installat
   const bool names_port = line.find("master-port") != nullptr;
   line.settings.try_emplace("master-addr", Setting{"127.0.0.1", "the launcher"});
 
-  AgentConfig config = plan_run(line, installation, environment_variable).agent;
+  RunPlan plan = plan_run(line, installation, environment_variable);
+  AgentConfig& config = plan.agent;
   config.voice = config.node_rank;
-  if (config.nodes.max == 1) return config;
+  if (config.nodes.max == 1) return plan;
 
   label_merged_output(config.output);
-  net::load_tls();
+  if (!order.secret.empty()) net::load_tls();
   MeetingPlan& meeting = config.meeting;
   meeting.key = order.secret;
-  if (!chooses_endpoint) return config;
+  if (!chooses_endpoint) return plan;
   meeting.loopback_only = order.on_one_machine;
   meeting.fixed_master_port = names_port;
   meeting.hosting =
@@ -84,7 +88,7 @@ AgentConfig plan_order(const tether::Order& order, const Installation& installat
     meeting.other_addresses.assign(order.server->addresses.begin() + 1,
                                    order.server->addresses.end());
   }
-  return config;
+  return plan;
 }
 
 // The launcher's link moves aside, and a pipe that it feeds becomes stdin.
@@ -95,7 +99,37 @@ TetherOptions rearrange_stdin(tether::Reader unread, const Display& display) {
     throw std::system_error(errno, std::generic_category(), "cannot create a pipe");
   }
   dup2(UniqueFd(ends[0]).get(), STDIN_FILENO);
-  return {from_launcher, std::move(unread), ends[1], display};
+  return {.from_launcher = from_launcher,
+          .unread = std::move(unread),
+          .to_workers_stdin = ends[1],
+          .display = display};
+}
+
+// The address that ssh came in by is the one that the user named.
+std::string address_in_ssh() {
+  const std::vector<std::string> ends =
+      split(environment_variable("SSH_CONNECTION").value_or(""), ' ');
+  return ends.size() == 4 ? ends[2] : "";
+}
+
+tether::Ended failure_to_start(const std::exception& error) {
+  const bool is_usage = dynamic_cast<const UsageError*>(&error) != nullptr;
+  const std::string problem = fmt::format("on {}, {}", net::host_name(), error.what());
+  return {{.causes = {{.kind = CauseKind::spawn,
+                       .exit_code = is_usage ? exit_code::usage : exit_code::infrastructure,
+                       .host = net::host_name(),
+                       .headline = problem,
+                       .summary = problem}}}};
+}
+
+// Returns a line for the log if it could not.
+std::string record_ending(const std::string& job_directory, service::Record record,
+                          const tether::Ended& ended) {
+  record.ended = ended;
+  const std::string problem = save_record(job_directory, record);
+  return problem.empty()
+             ? ""
+             : fmt::format("ddprun: cannot record the verdict in {}: {}\n", job_directory, problem);
 }
 
 }  // namespace
@@ -108,19 +142,43 @@ int run_as_node() {
     const std::optional<tether::Order> order = await_order(reader);
     if (!order) return exit_code::infrastructure;
     take_on_surroundings(*order);
-    AgentConfig config = plan_order(*order, installation);
-    config.tether = rearrange_stdin(std::move(reader), order->display);
-    return run_agent(config, nullptr).exit_code();
+    AgentConfig config = plan_order(*order, installation).agent;
+    config.tether.emplace(rearrange_stdin(std::move(reader), order->display)).reached_at =
+        address_in_ssh();
+    return run_agent(config, [](const Ending&) { return std::string(); }).exit_code();
   } catch (const std::exception& error) {
-    const bool is_usage = dynamic_cast<const UsageError*>(&error) != nullptr;
-    const std::string problem = fmt::format("on {}, {}", net::host_name(), error.what());
-    const Cause cause{.kind = CauseKind::spawn,
-                      .exit_code = is_usage ? exit_code::usage : exit_code::infrastructure,
-                      .host = net::host_name(),
-                      .headline = problem,
-                      .summary = problem};
-    write_to_launcher(tether::encode(tether::Ended{{.causes = {cause}}}));
-    return cause.exit_code;
+    const tether::Ended ended = failure_to_start(error);
+    write_to_launcher(tether::encode(ended));
+    return ended.verdict.exit_code();
+  }
+}
+
+int run_as_job(const std::string& job_directory) {
+  const Installation installation = find_installation();
+  const service::Record record = load_record(job_directory);
+  try {
+    tether::Reader reader;
+    const std::optional<tether::Order> order = await_order(reader);
+    if (!order) throw std::runtime_error("the daemon gave no order");
+    take_on_surroundings(*order);
+    RunPlan plan = plan_order(*order, installation);
+    TetherOptions& options = plan.agent.tether.emplace(rearrange_stdin({}, order->display));
+    close(std::exchange(options.from_launcher, -1));
+    options.log_directory = job_directory;
+    options.control_socket = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3);
+    options.reached_at = order->reached_at;
+    dup2(STDERR_FILENO, STDOUT_FILENO);
+    const auto conclude = [=](const Ending& ending) {
+      service::Record last = record;
+      last.status = ending.status;
+      return write_reports(plan, ending.verdict) +
+             record_ending(job_directory, last, {ending.verdict, ending.is_shared});
+    };
+    return run_agent(plan.agent, conclude).exit_code();
+  } catch (const std::exception& error) {
+    const tether::Ended ended = failure_to_start(error);
+    record_ending(job_directory, record, ended);
+    return ended.verdict.exit_code();
   }
 }
 

@@ -1,9 +1,13 @@
 #pragma once
+#include <string>
 
 namespace ddprun {
 
 // The far end of a transport: takes an order from stdin and runs it as one node's agent. Returns
 // the exit code.
 int run_as_node();
+
+// The same for a recorded job. Its order is all of stdin, and its stdout is its control socket.
+int run_as_job(const std::string& job_directory);
 
 }  // namespace ddprun

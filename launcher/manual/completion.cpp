@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "launcher/cli/flags.hpp"
+#include "launcher/cli/subcommands.hpp"
 #include "launcher/manual/manual.hpp"
 #include "rendezvous/protocol/text.hpp"
 
@@ -13,9 +14,11 @@ namespace {
 constexpr std::string_view bash_template = R"sh(# Completion for ddprun.
 _ddprun() {{
   local current=${{COMP_WORDS[COMP_CWORD]}} flag= at word
+  case $COMP_CWORD:${{COMP_WORDS[1]}}:$current in
+{subcommands}  esac
   for ((at = 1; at < COMP_CWORD; at++)); do
     word=${{COMP_WORDS[at]}}
-    if [[ $word == [=:] || ${{COMP_WORDS[at - 1]}} == : || $at$word == 1run ]]; then
+    if [[ $word == [=:] || ${{COMP_WORDS[at - 1]}} == : || $at$word == @(1run|1submit) ]]; then
       continue
     elif [[ $flag ]]; then
       flag=
@@ -48,6 +51,18 @@ std::string zsh_action(const Flag& flag) {
   return choices_of(flag).empty() ? " " : "(" + choices_of(flag) + ")";
 }
 
+std::string zsh_specs(std::span<const Flag> flags) {
+  std::string text;
+  for (const Flag& flag : flags) {
+    std::string rest = fmt::format("[{}]", replaced(flag.help, "'", "'\\''"));
+    if (!flag.is_switch())
+      rest += fmt::format(":{}:{}", replaced(flag.value, ":", "\\:"), zsh_action(flag));
+    text += fmt::format(" \\\n    '--{}{}{}'", flag.name, flag.is_switch() ? "" : "=", rest);
+    if (flag.letter != '\0') text += fmt::format(" \\\n    '-{}{}'", flag.letter, rest);
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string bash_completion() {
@@ -62,20 +77,31 @@ std::string bash_completion() {
     if (!choices_of(flag).empty())
       choices += fmt::format("    {}) words='{}' ;;\n", name, choices_of(flag));
   }
-  return fmt::format(fmt::runtime(bash_template), fmt::arg("with_values", join(with_values, " | ")),
+  std::string subcommands;
+  for (const Subcommand& subcommand : all_subcommands()) {
+    if (subcommand.starts_job()) continue;
+    std::string own;
+    for (const Flag& flag : subcommand.flags) own += fmt::format(" --{}", flag.name);
+    subcommands += fmt::format(
+        "    *:{}:-*) mapfile -t COMPREPLY < <(compgen -W '{}' -- \"$current\") && return ;;\n",
+        subcommand.name, own);
+  }
+  return fmt::format(fmt::runtime(bash_template), fmt::arg("subcommands", subcommands),
+                     fmt::arg("with_values", join(with_values, " | ")),
                      fmt::arg("choices", choices), fmt::arg("names", join(names, " ")));
 }
 
 std::string zsh_completion() {
-  std::string text = "#compdef ddprun\n\n_arguments -S -A '-*' \\\n";
-  for (const Flag& flag : all_flags()) {
-    std::string rest = fmt::format("[{}]", replaced(flag.help, "'", "'\\''"));
-    if (!flag.is_switch())
-      rest += fmt::format(":{}:{}", replaced(flag.value, ":", "\\:"), zsh_action(flag));
-    text += fmt::format("  '--{}{}{}' \\\n", flag.name, flag.is_switch() ? "" : "=", rest);
-    if (flag.letter != '\0') text += fmt::format("  '-{}{}' \\\n", flag.letter, rest);
+  std::string text = "#compdef ddprun\n\ncase $words[2] in\n";
+  for (const Subcommand& subcommand : all_subcommands()) {
+    const bool starts_job = subcommand.starts_job();
+    text += fmt::format(
+        "  {}) shift words; ((CURRENT--)){} ;;\n", subcommand.name,
+        starts_job ? ""
+                   : "; _arguments" + zsh_specs(subcommand.flags) + " '*:operand:_files'; return");
   }
-  return text + "  '*:program and its arguments:_files'\n";
+  return text + "esac\n_arguments -S -A '-*'" + zsh_specs(all_flags()) +
+         " '*:program and its arguments:_files'\n";
 }
 
 }  // namespace ddprun

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "launcher/cli/flags.hpp"
+#include "launcher/cli/subcommands.hpp"
 #include "launcher/manual/manual.hpp"
 #include "rendezvous/protocol/text.hpp"
 
@@ -87,6 +88,15 @@ The manual in share/doc/ddprun, under the prefix that ddprun is installed in.
 
 std::string roff(std::string_view text) { return replaced(text, "-", "\\-"); }
 
+std::string roff_entry(const Flag& flag) {
+  std::string text =
+      flag.letter == '\0' ? ".TP\n" : fmt::format(".TP\n\\fB\\-{}\\fR, ", flag.letter);
+  text += fmt::format(R"(\fB\-\-{}\fR)", roff(flag.name));
+  if (!flag.is_switch()) text += fmt::format(" \\fI{}\\fR", roff(flag.value));
+  text += fmt::format("\n{}\n", roff(flag.help));
+  return text;
+}
+
 }  // namespace
 
 std::string man_page() {
@@ -94,10 +104,13 @@ std::string man_page() {
   std::string_view group;
   for (const Flag& flag : all_flags()) {
     if (std::exchange(group, flag.group) != flag.group) text += fmt::format(".SS {}\n", group);
-    text += flag.letter == '\0' ? ".TP\n" : fmt::format(".TP\n\\fB\\-{}\\fR, ", flag.letter);
-    text += fmt::format("\\fB\\-\\-{}\\fR", roff(flag.name));
-    if (!flag.is_switch()) text += fmt::format(" \\fI{}\\fR", roff(flag.value));
-    text += fmt::format("\n{}\n", roff(flag.help));
+    text += roff_entry(flag);
+  }
+  text += ".SH COMMANDS\n";
+  for (const Subcommand& subcommand : all_subcommands()) {
+    text += fmt::format(".SS ddprun {} {}\n{}\n", subcommand.name, subcommand.operand,
+                        roff(subcommand.summary));
+    for (const Flag& flag : subcommand.flags) text += flag.name == "help" ? "" : roff_entry(flag);
   }
   return text.append(closing);
 }

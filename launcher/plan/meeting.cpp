@@ -172,8 +172,7 @@ std::string plan_meeting(const CommandLine& line, AgentConfig& config) {
                        ? random_job_id()
                        : "none";
   if (const Setting* const id = given(line, "rdzv-id")) {
-    constexpr std::size_t longest_id = 256;
-    if (id->value != printable(id->value, longest_id))
+    if (id->value != printable(id->value, protocol::max_job_id_bytes))
       reject(*id, "printable text of at most 256 bytes");
     meeting.job_id = id->value;
   }

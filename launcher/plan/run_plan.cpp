@@ -10,6 +10,7 @@
 #include "launcher/plan/meeting.hpp"
 #include "launcher/plan/program.hpp"
 #include "launcher/report/report_file.hpp"
+#include "launcher/site/key_file.hpp"
 #include "rendezvous/protocol/text.hpp"
 
 namespace ddprun {
@@ -120,6 +121,7 @@ void check_flags_without_effect(const CommandLine& line) {
 
 void plan_program(const CommandLine& line, const Installation& installation,
                   const ReadVariable& read_variable, AgentConfig& config) {
+  config.command_text = printable(join(line.program, " "));
   auto resolved = resolve_program(line, installation, read_variable, config.host);
   if (auto* const program = std::get_if<Program>(&resolved)) {
     config.program = std::move(*program);
@@ -163,6 +165,9 @@ RunPlan plan_run(const CommandLine& line, const Installation& installation,
   AgentConfig& config = plan.agent;
   config.host = net::host_name();
   plan.endpoint_source = plan_meeting(line, config);
+  if (const Setting* const key = line.find("key-file"); key != nullptr && config.nodes.max > 1) {
+    config.meeting.key = read_key_file(*key);
+  }
   plan_workers(line, config);
   plan_supervision(line, config);
   config.output = plan_output(line, read_variable);

@@ -127,10 +127,6 @@ std::optional<RunPlan> plan_in_step(CommandLine& line, const SlurmJob& job, cons
   return plan;
 }
 
-bool meets_on_loopback(const MeetingPlan& meeting) {
-  return meeting.endpoint.host == "localhost" || net::is_loopback(meeting.endpoint.host);
-}
-
 }  // namespace
 
 bool needs_srun(const CommandLine& line, const SlurmJob& job) {
@@ -163,7 +159,7 @@ std::optional<RunPlan> plan_under_slurm(CommandLine& line, const SlurmJob& job,
     check_gpus(config, {}, read_variable);
   }
 
-  if (config.nodes.min > 1 && names_endpoint(line) && !meets_on_loopback(config.meeting)) {
+  if (config.nodes.min > 1 && names_endpoint(line) && !config.meeting.endpoint.is_loopback()) {
     check_against_allocation(line, job);
     if (!job.step) {
       config.notes.emplace_back(

@@ -73,14 +73,12 @@ bool write_all(const UniqueFd& file, std::string_view bytes) {
 }  // namespace
 
 std::string report_json(const Verdict& verdict, const std::string& job_id) {
-  const char* outcome = verdict.succeeded() ? "succeeded" : "failed";
-  if (verdict.stopped()) outcome = "stopped";
   Json other_causes = Json::array();
   for (std::size_t at = 1; at < verdict.causes.size(); ++at)
     other_causes.push_back(cause_json(verdict.causes[at]));
   return dump({{"version", report_version},
                {"job_id", job_id},
-               {"outcome", outcome},
+               {"outcome", verdict.outcome()},
                {"exit_code", verdict.exit_code()},
                {"attempts", 1},
                {"nodes", verdict.nodes},

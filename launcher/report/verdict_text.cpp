@@ -11,8 +11,7 @@ namespace ddprun {
 namespace {
 
 std::string first_line(const Verdict& verdict) {
-  std::string_view outcome = verdict.succeeded() ? "succeeded" : "failed";
-  if (verdict.stopped()) outcome = "stopped";
+  const std::string_view outcome = verdict.outcome();
   if (verdict.nodes == 0) return fmt::format("ddprun: job {} before it started\n", outcome);
   return fmt::format("ddprun: job {} after {} ({}, {})\n", outcome, duration_text(verdict.elapsed),
                      counted(verdict.nodes, "node"), counted(verdict.ranks, "rank"));
@@ -37,7 +36,7 @@ std::string verdict_text(const Verdict& verdict) {
   return text;
 }
 
-std::string record_verdict(const RunPlan& plan, const Verdict& verdict) {
+std::string write_reports(const RunPlan& plan, const Verdict& verdict) {
   std::string text;
   const auto write = [&](const std::string& path, const std::string& contents) {
     if (const std::string problem = write_atomically(path, contents); !problem.empty()) {
@@ -49,7 +48,7 @@ std::string record_verdict(const RunPlan& plan, const Verdict& verdict) {
   if (!plan.torch_error_file.empty() && !verdict.succeeded()) {
     write(plan.torch_error_file, torch_error_json(verdict.causes.front()));
   }
-  return text + verdict_text(verdict);
+  return text;
 }
 
 }  // namespace ddprun

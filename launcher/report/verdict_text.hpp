@@ -10,8 +10,7 @@ namespace ddprun {
 // The block that a job ends with, in whole lines.
 std::string verdict_text(const Verdict& verdict);
 
-// Writes the plan's report files, and returns the block after a line for any that failed. May
-// block.
-std::string record_verdict(const RunPlan& plan, const Verdict& verdict);
+// Returns a line for any report file that it could not write. May block.
+std::string write_reports(const RunPlan& plan, const Verdict& verdict);
 
 }  // namespace ddprun

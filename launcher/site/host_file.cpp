@@ -7,6 +7,7 @@
 
 #include "launcher/cli/values.hpp"
 #include "launcher/site/host_list.hpp"
+#include "launcher/site/user_file.hpp"
 #include "rendezvous/protocol/text.hpp"
 
 namespace ddprun {
@@ -20,7 +21,7 @@ bool is_plain(const std::string& text, std::string_view signs) {
 
 void set_slots(Host& host, const std::string& text) {
   const int slots = read_integer({text, "the number of slots"}, 1, protocol::max_workers_per_node);
-  if (host.slots.value_or(slots) != slots) {
+  if (host.slots && *host.slots != slots) {
     throw UsageError(fmt::format("it gives both {} and {} slots", *host.slots, slots));
   }
   host.slots = slots;
@@ -106,27 +107,6 @@ std::vector<Host> read_line(std::string_view line) {
     for (std::size_t at = 1; at < words.size(); ++at) apply_attribute(host, words[at]);
   }
   return hosts;
-}
-
-// Windows tools write UTF-16 and byte-order marks, and pasted text has no-break spaces.
-std::string as_plain_lines(std::string_view bytes) {
-  std::string text(bytes);
-  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
-    const std::size_t low = bytes.front() == '\xff' ? 0 : 1;
-    text.clear();
-    for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
-      text += bytes[at + 1 - low] == '\0' ? bytes[at + low] : '?';
-    }
-  }
-  for (const auto& [odd, plain] :
-       {std::pair<std::string_view, std::string_view>("\xef\xbb\xbf", ""),
-        {"\xc2\xa0", " "},
-        {"\r\n", "\n"},
-        {"\r", "\n"},
-        {"\x1a", ""}}) {
-    text = replaced(text, odd, plain);
-  }
-  return text;
 }
 
 }  // namespace

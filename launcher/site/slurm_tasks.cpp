@@ -83,8 +83,8 @@ void stand_by(const SlurmJob& job, const SlurmStep& step) {
   block_all_signals();
   const Loan loan = own_loan(step);
   send(agent.get(), &loan, sizeof(loan), MSG_NOSIGNAL);
-  char nothing = 0;
-  std::ignore = TEMP_FAILURE_RETRY(read(agent.get(), &nothing, 1));
+  pollfd closed{.fd = agent.get(), .events = POLLIN};
+  poll(&closed, 1, -1);
 }
 
 std::vector<UniqueFd> gather_other_tasks(const SlurmJob& job, const SlurmStep& step) {

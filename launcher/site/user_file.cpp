@@ -30,4 +30,24 @@ std::string read_user_file(const Setting& setting) {
   throw failure("it is over 16 MiB");
 }
 
+std::string as_plain_lines(std::string_view bytes) {
+  std::string text(bytes);
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
+    const std::size_t low = bytes.front() == '\xff' ? 0 : 1;
+    text.clear();
+    for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
+      text += bytes[at + 1 - low] == '\0' ? bytes[at + low] : '?';
+    }
+  }
+  for (const auto& [odd, plain] :
+       {std::pair<std::string_view, std::string_view>("\xef\xbb\xbf", ""),
+        {"\xc2\xa0", " "},
+        {"\r\n", "\n"},
+        {"\r", "\n"},
+        {"\x1a", ""}}) {
+    text = replaced(text, odd, plain);
+  }
+  return text;
+}
+
 }  // namespace ddprun

@@ -54,7 +54,7 @@ MeetingPoint::MeetingPoint(net::EventLoop& loop, MeetingPlan plan, JunkLog& junk
 
 void MeetingPoint::open() {
   if (plan_.hosting == Hosting::alone) {
-    server_ = std::make_unique<RendezvousServer>(loop_, plan_.job_id, junk_);
+    server_ = std::make_unique<RendezvousServer>(loop_, Hub(plan_.job_id), junk_);
   }
   connect();
 }
@@ -84,16 +84,15 @@ void MeetingPoint::close(const net::Callback& done) {
 }
 
 void MeetingPoint::connect() {
+  const bool is_amid_ports = ports_tried_ % (plan_.spare_ports.size() + 1) != 0;
   if (server_) {
     auto [near, far] = net::Stream::pair(loop_);
     server_->serve(std::move(far), {});
     attach(std::move(near), {});
-  } else if (job_has_started_) {
+  } else if (job_has_started_ || is_amid_ports) {
     host_or_dial();  // with the addresses that worked: a job never depends on DNS again
   } else if (plan_.hosting == Hosting::appointed) {
     while (!try_to_host() && ++ports_tried_ <= plan_.spare_ports.size()) try_next_port();
-  } else if (is_searching() && ports_tried_ % (plan_.spare_ports.size() + 1) != 0) {
-    host_or_dial();
   } else if (plan_.hosting != Hosting::always || !try_to_host()) {
     resolve_then(&MeetingPoint::host_or_dial);
   }
@@ -152,7 +151,7 @@ bool MeetingPoint::try_to_host() {
     }
     return false;
   }
-  server_ = std::make_unique<RendezvousServer>(loop_, plan_.job_id, junk_);
+  server_ = std::make_unique<RendezvousServer>(loop_, Hub(plan_.job_id), junk_);
   door_->admit_agents([this](std::unique_ptr<net::Stream> stream,
                              std::string_view bytes) { server_->serve(std::move(stream), bytes); },
                       plan_.key);
@@ -252,9 +251,22 @@ void MeetingPoint::consider_rival() {
   if (resolution_.addresses.empty() || net::names_this_machine(resolution_.addresses)) return;
   handlers_.on_notice(
       fmt::format("this is node rank 0, but {} is not one of its addresses; that works only if "
-                  "NAT or a service forwards it here",
+                  "NAT or a service forwards it here, or `ddprun rendezvous` runs there",
                   plan_.endpoint.host));
   seek_rival();
+}
+
+// Another node 0 answers with a verdict, and a standalone server with anything else.
+void MeetingPoint::on_rivals_answer(protocol::Message message) {
+  if (std::holds_alternative<Verdict>(message)) {
+    handlers_.on_message(std::move(message));
+    return;
+  }
+  rival_link_.reset();
+  door_.reset();
+  server_.reset();
+  plan_.hosting = Hosting::elsewhere;
+  retry("a standalone server is there");
 }
 
 void MeetingPoint::seek_rival() {
@@ -275,7 +287,9 @@ void MeetingPoint::seek_rival() {
         if (!plan_.key.empty()) stream->secure_as_client(plan_.key);
         rival_link_ = std::make_unique<ServerLink>(
             std::move(stream), plan_.job_id,
-            ServerLink::Handlers{handlers_.on_message, try_again, try_again});
+            ServerLink::Handlers{
+                [this](protocol::Message message) { on_rivals_answer(std::move(message)); },
+                try_again, try_again});
         rival_link_->send(join);
       });
 }

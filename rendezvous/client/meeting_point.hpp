@@ -56,6 +56,7 @@ class MeetingPoint {
 
   void consider_rival();
   void seek_rival();
+  void on_rivals_answer(protocol::Message message);
 
   net::EventLoop& loop_;
   MeetingPlan plan_;

@@ -19,6 +19,13 @@ Cause refusal(const std::string& host, std::string problem, std::string advice) 
   return cause;
 }
 
+bool is_impossible(const protocol::Assignment& held, int most_nodes) {
+  return held.run.empty() || held.run.size() > longest_name || held.node_count > most_nodes ||
+         held.node_rank >= held.node_count || held.workers < 1 ||
+         held.workers > protocol::max_workers_per_node ||
+         held.first_rank > held.world_size - held.workers;
+}
+
 }  // namespace
 
 bool is_malformed(const protocol::Join& join) {
@@ -33,7 +40,8 @@ bool is_malformed(const protocol::Join& join) {
          std::ssize(join.gpus) > protocol::max_workers_per_node ||
          std::ranges::any_of(join.gpus, too_long) ||
          join.addresses.size() > protocol::max_addresses ||
-         std::ranges::any_of(join.addresses, too_long);
+         std::ranges::any_of(join.addresses, too_long) ||
+         (join.held && is_impossible(*join.held, join.nodes.max));
 }
 
 std::string node_range_text(protocol::NodeRange nodes) {

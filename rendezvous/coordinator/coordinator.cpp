@@ -119,7 +119,13 @@ void Coordinator::on_finished(Member& member, const std::vector<int>& ranks) {
     straggler_notice_ = now_ + member.join.timeouts.stall_warn;
     check_by(straggler_notice_);
   }
-  if (member.has_finished() && ++finished_nodes_ == std::ssize(nodes_) && !inquest_) end({});
+  if (member.has_finished()) ++finished_nodes_;
+  end_if_finished();
+}
+
+void Coordinator::end_if_finished() {
+  const int excused = absent_until_ == never ? absent_nodes_ : 0;
+  if (finished_nodes_ + excused == std::ssize(nodes_) && !inquest_ && !verdict_) end({});
 }
 
 void Coordinator::on_relay(const Member& member, int signal) {
@@ -152,7 +158,8 @@ void Coordinator::check_members() {
   for (auto entry = members_.begin(); entry != members_.end();) check_silence((entry++)->second);
   if (is_assembling()) tend_lobby();
   if (now_ >= straggler_notice_) note_stragglers();
-  check_by(std::min(straggler_notice_, leave_by_));
+  if (now_ >= absent_until_) stop_waiting_for_absent();
+  check_by(std::min({straggler_notice_, leave_by_, absent_until_}));
   if (verdict_ && now_ < latecomers_until_) check_by(latecomers_until_);
   if (next_check_ != never) next_check_ = std::max(next_check_, now_ + check_spacing);
 }
@@ -164,6 +171,10 @@ void Coordinator::check_silence(Member& member) {
   if (!member.link) limit = inquest_ ? timing::reconnect_after_failure : timing::reconnect;
 
   const Duration silence = now_ - member.last_heard;
+  if (silence >= limit && hears_nobody()) {
+    forget_job();
+    return;
+  }
   if (silence >= limit) {
     lose(member, member.link ? fmt::format("was silent for {}", duration_text(limit))
                              : "closed its connection and did not come back");

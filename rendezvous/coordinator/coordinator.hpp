@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <optional>
 #include <set>
@@ -39,6 +41,8 @@ using Event = std::variant<Received, ForeignJoin, Closed, Tick>;
 struct Send {
   std::vector<LinkId> links;
   protocol::Message message;
+  std::string job_id;  // these two are filled in by the hub
+  int attempt = 0;
 };
 struct Close {  // after what was sent on it has gone out
   LinkId link = 0;
@@ -51,7 +55,8 @@ using Action = std::variant<Send, Close>;
 // no I/O and reads no clock.
 class Coordinator {
  public:
-  explicit Coordinator(std::string job_id) : job_id_(std::move(job_id)) {}
+  explicit Coordinator(std::string job_id, bool stands_alone = false)
+      : job_id_(std::move(job_id)), stands_alone_(stands_alone) {}
 
   std::vector<coordinator::Action> step(coordinator::Event event, TimePoint now);
 
@@ -63,6 +68,13 @@ class Coordinator {
   // The job has ended, and nobody who could still ask for the verdict is left.
   bool is_done() const { return done_; }
 
+  // Nobody is waiting for it to start.
+  bool is_deserted() const { return is_assembling() && members_.empty(); }
+  bool is_over() const { return verdict_ && !nodes_.empty(); }
+  const std::optional<Verdict>& verdict() const { return verdict_; }
+  // Empty until it starts.
+  const std::string& run() const { return run_; }
+
   const std::string& job_id() const { return job_id_; }
   int attempt() const { return attempt_; }
 
@@ -71,13 +83,16 @@ class Coordinator {
     std::optional<LinkId> link;
     TimePoint last_heard;  // or when its link closed
     TimePoint joined_at;
+    bool is_absent = false;  // it stands for a node that has not come back to a restarted server
     bool is_ready = false;
     bool warned_of_silence = false;
     bool gone = false;  // lost, or said goodbye
     protocol::Assignment assignment;
     std::set<int> finished_ranks;
 
-    bool has_finished() const { return std::ssize(finished_ranks) == assignment.workers; }
+    bool has_finished() const {
+      return !is_absent && std::ssize(finished_ranks) == assignment.workers;
+    }
   };
 
   // Assembling: in coordinator_joining.cpp.
@@ -92,6 +107,14 @@ class Coordinator {
   void start();
   void on_ready(Member& member);
 
+  // Only for a server that stands alone: in coordinator_resuming.cpp.
+  bool can_resume(const protocol::Join& join) const;
+  void resume(LinkId link, Applicant applicant);
+  bool hears_nobody() const;
+  void forget_job();
+  void stop_waiting_for_absent();
+
+  void end_if_finished();
   void on_message(Member& member, protocol::Message& message);
   void on_finished(Member& member, const std::vector<int>& ranks);
   void on_relay(const Member& member, int signal);
@@ -114,6 +137,8 @@ class Coordinator {
   bool is_assembling() const { return nodes_.empty() && !verdict_; }
 
   std::string job_id_;
+  bool stands_alone_;
+  std::string run_;
   int attempt_ = 0;
   TimePoint now_;
   std::vector<coordinator::Action> actions_;
@@ -132,6 +157,9 @@ class Coordinator {
 
   std::vector<Member*> nodes_;  // by node rank, once the job has started
   TimePoint started_at_;
+  std::deque<Member> stand_ins_;
+  int absent_nodes_ = 0;
+  TimePoint absent_until_ = never;
   int ready_nodes_ = 0;
   int finished_nodes_ = 0;
   TimePoint straggler_notice_ = never;

@@ -21,7 +21,6 @@ constexpr Duration announcement_delay = 500ms;
 void Coordinator::on_join(coordinator::Received& received, protocol::Join& join) {
   const LinkId link = received.link;
   const auto known = members_.find(join.token);
-  const bool is_over = verdict_ && !nodes_.empty();
 
   if (is_malformed(join) || links_.contains(link)) {
     on_closed(link);
@@ -31,9 +30,11 @@ void Coordinator::on_join(coordinator::Received& received, protocol::Join& join)
   } else if (known != members_.end()) {
     rebind(known->second, link);
   } else if (!join.resuming &&
-             (is_over || (join.is_searching && received.envelope.job_id != job_id_))) {
+             (is_over() || (join.is_searching && received.envelope.job_id != job_id_))) {
     // It belongs to the next job on this port, or to one on another port, and will redial.
     actions_.emplace_back(coordinator::Close{link});
+  } else if (can_resume(join)) {
+    resume(link, {std::move(join), std::move(received.addresses)});
   } else if (join.resuming) {
     refuse(link, job_went_on_without(join));
   } else if (received.envelope.job_id != job_id_) {
@@ -161,6 +162,7 @@ void Coordinator::start() {
   started_at_ = now_;
   for (protocol::Assignment& assignment : assign(order.nodes)) {
     Member& member = members_.at(order.nodes[assignment.node_rank]->join.token);
+    run_ = assignment.run;
     member.assignment = std::move(assignment);
     nodes_.push_back(&member);
     send(member, member.assignment);
@@ -169,7 +171,9 @@ void Coordinator::start() {
 
 // No worker starts before every node has passed its checks and node 0 serves the store.
 void Coordinator::on_ready(Member& member) {
-  if (!std::exchange(member.is_ready, true)) {
+  if (!stand_ins_.empty()) {
+    send(member, protocol::Start{});  // the others may have started before the server went away
+  } else if (!std::exchange(member.is_ready, true)) {
     if (++ready_nodes_ == std::ssize(nodes_)) broadcast(protocol::Start{});
   } else if (ready_nodes_ == std::ssize(nodes_)) {
     send(member, protocol::Start{});

@@ -33,6 +33,8 @@ std::string Endpoint::text() const {
                              : fmt::format("{}:{}", host, port);
 }
 
+bool Endpoint::is_loopback() const { return host == "localhost" || net::is_loopback(host); }
+
 bool is_loopback(std::string_view address) {
   return address == "::1" || (address.starts_with("127.") &&
                               address.find_first_not_of("0123456789.") == std::string_view::npos);

@@ -15,6 +15,7 @@ struct Endpoint {
 
   // "host:port", or "[address]:port" for IPv6.
   std::string text() const;
+  bool is_loopback() const;
 };
 
 // Empty unless it is IPv4 or IPv6.

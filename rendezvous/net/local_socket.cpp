@@ -11,9 +11,9 @@ namespace {
 UniqueFd open_local(const std::string& name, int (*attach)(int, const sockaddr*, socklen_t)) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const std::size_t size = name.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
-  UniqueFd local(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  if (attach(local.get(), reinterpret_cast<const sockaddr*>(&address),
-             offsetof(sockaddr_un, sun_path) + 1 + size) != 0) {
+  UniqueFd local(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (local && attach(local.get(), reinterpret_cast<const sockaddr*>(&address),
+                      offsetof(sockaddr_un, sun_path) + 1 + size) != 0) {
     local.reset();
   }
   return local;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Plain Unix sockets in the abstract namespace, for use outside an event loop. A failure gives a
+// Non-blocking Unix sockets in the abstract namespace. A failure gives a
 // null descriptor.
 
 #include <string>

@@ -14,9 +14,9 @@
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/ip/v6_only.hpp>
-#include <boost/asio/local/stream_protocol.hpp>
 #include <boost/asio/post.hpp>
 
+#include "rendezvous/net/local_socket.hpp"
 #include "rendezvous/net/tls.hpp"
 
 namespace ddprun::net {
@@ -222,6 +222,8 @@ std::optional<ucred> Stream::peer_credentials() const {
   return credentials;
 }
 
+bool Stream::peer_is_own_user() const { return is_own_user(state_->socket.native_handle()); }
+
 struct Listener::State {
   explicit State(EventLoop& loop) : acceptor(loop.context()), retry(loop) {}
 
@@ -264,10 +266,15 @@ std::unique_ptr<Listener> Listener::tcp(EventLoop& loop, const std::string& addr
 }
 
 std::unique_ptr<Listener> Listener::local(EventLoop& loop, const std::string& name) {
+  UniqueFd socket = listen_local(name);
+  if (!socket) throw std::system_error(errno, std::generic_category(), "cannot open a Unix socket");
+  return adopt(loop, std::move(socket));
+}
+
+std::unique_ptr<Listener> Listener::adopt(EventLoop& loop, UniqueFd socket) {
   auto state = std::make_unique<State>(loop);
-  if (const error_code error = state->listen(asio::local::stream_protocol::endpoint('\0' + name))) {
-    throw std::system_error(error.value(), std::generic_category(), "cannot open a Unix socket");
-  }
+  state->acceptor.assign(Protocol(AF_UNIX, 0), socket.release());
+  state->acceptor.non_blocking(true);
   return std::make_unique<Listener>(std::move(state));
 }
 

@@ -65,6 +65,7 @@ class Stream {
   std::string remote_address() const;
 
   std::optional<ucred> peer_credentials() const;
+  bool peer_is_own_user() const;
 
  private:
   std::shared_ptr<State> state_;
@@ -80,6 +81,9 @@ class Listener {
 
   // A name in Linux's abstract namespace, which needs no file and no clean-up.
   static std::unique_ptr<Listener> local(EventLoop& loop, const std::string& name);
+
+  // Takes over a listening Unix socket.
+  static std::unique_ptr<Listener> adopt(EventLoop& loop, UniqueFd socket);
 
   struct State;
   explicit Listener(std::unique_ptr<State> state);

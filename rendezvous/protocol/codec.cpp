@@ -29,7 +29,8 @@ BOOST_DESCRIBE_STRUCT(Timeouts, (), (join, last_call, node, shutdown, teardown, 
 BOOST_DESCRIBE_STRUCT(Join, (),
                       (token, host, nodes, node_rank, node_rank_is_hint, workers, gpus, role,
                        dialed_address, advertised_address, addresses, store_port, probe_port,
-                       timeouts, hosts_server, resuming, seeking_rival, is_searching, fault))
+                       timeouts, hosts_server, resuming, seeking_rival, is_searching, fault, held,
+                       running_for))
 BOOST_DESCRIBE_STRUCT(Alarm, (), (settle))
 BOOST_DESCRIBE_STRUCT(Evidence, (), (workers))
 BOOST_DESCRIBE_STRUCT(Fault, (), (cause))
@@ -40,7 +41,7 @@ BOOST_DESCRIBE_STRUCT(Waiting, (), (status))
 BOOST_DESCRIBE_STRUCT(Peer, (), (node_rank, host, address, port))
 BOOST_DESCRIBE_STRUCT(GpuShare, (), (positions, workers_wanting))
 BOOST_DESCRIBE_STRUCT(Assignment, (),
-                      (node_rank, node_count, first_rank, workers, world_size, role_first_rank,
+                      (run, node_rank, node_count, first_rank, workers, world_size, role_first_rank,
                        role_world_size, master_address, master_port, own_address, gpu_share,
                        server_node, neighbour, neighbour_addresses))
 BOOST_DESCRIBE_STRUCT(Gather, (), (settle, verdict_within))

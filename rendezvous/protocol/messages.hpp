@@ -17,6 +17,7 @@ namespace ddprun::protocol {
 
 inline constexpr int max_nodes = 1'000'000;
 inline constexpr int max_workers_per_node = 1024;
+inline constexpr std::size_t max_job_id_bytes = 256;
 inline constexpr std::size_t max_addresses = 32;
 inline constexpr std::size_t max_posting_key_bytes = 256;
 inline constexpr std::size_t max_posting_hex_bytes = std::size_t{512} << 10;
@@ -35,6 +36,36 @@ struct Timeouts {
   Duration shutdown = 30s;
   Duration teardown = 5s;
   Duration stall_warn = 60s;
+};
+
+struct Peer {
+  int node_rank = 0;
+  std::string host;
+  std::string address;
+  int port = 0;
+};
+
+struct GpuShare {
+  std::vector<int> positions;  // in this node's list; set only if other nodes see the same GPUs
+  int workers_wanting = 0;     // on all nodes that see them; set only if there are too few
+};
+
+struct Assignment {
+  std::string run;  // tells this job from another that has the same id
+  int node_rank = 0;
+  int node_count = 1;
+  int first_rank = 0;
+  int workers = 1;
+  int world_size = 1;
+  int role_first_rank = 0;
+  int role_world_size = 1;
+  std::string master_address;
+  int master_port = 0;
+  std::string own_address;  // this node as its peers reach it
+  GpuShare gpu_share;
+  std::optional<Peer> server_node;  // absent if the server stands alone
+  std::optional<Peer> neighbour;    // the next node on another machine, to test the network against
+  std::vector<std::string> neighbour_addresses;
 };
 
 // From agents.
@@ -59,6 +90,10 @@ struct Join {
   bool seeking_rival = false;  // a node 0 that asks whether the endpoint leads to itself
   bool is_searching = false;   // it tries several ports, and means no harm to another job
   std::optional<Cause> fault;  // why this node cannot take part
+
+  // With `resuming`: all that a standalone server needs to pick the job up after a restart.
+  std::optional<Assignment> held;
+  Duration running_for{};
 };
 
 // The node has passed its checks.
@@ -97,35 +132,6 @@ struct Bye {};
 
 struct Waiting {
   std::string status;
-};
-
-struct Peer {
-  int node_rank = 0;
-  std::string host;
-  std::string address;
-  int port = 0;
-};
-
-struct GpuShare {
-  std::vector<int> positions;  // in this node's list; set only if other nodes see the same GPUs
-  int workers_wanting = 0;     // on all nodes that see them; set only if there are too few
-};
-
-struct Assignment {
-  int node_rank = 0;
-  int node_count = 1;
-  int first_rank = 0;
-  int workers = 1;
-  int world_size = 1;
-  int role_first_rank = 0;
-  int role_world_size = 1;
-  std::string master_address;
-  int master_port = 0;
-  std::string own_address;  // this node as its peers reach it
-  GpuShare gpu_share;
-  std::optional<Peer> server_node;
-  std::optional<Peer> neighbour;  // the next node on another machine, to test the network against
-  std::vector<std::string> neighbour_addresses;
 };
 
 // Every node is ready.

@@ -59,6 +59,10 @@ struct Verdict {
 
   bool succeeded() const { return causes.empty(); }
   bool stopped() const { return !succeeded() && causes.front().kind == CauseKind::stopped; }
+  const char* outcome() const {
+    if (stopped()) return "stopped";
+    return succeeded() ? "succeeded" : "failed";
+  }
   int exit_code() const { return succeeded() ? 0 : causes.front().exit_code; }
 
   bool operator==(const Verdict&) const = default;

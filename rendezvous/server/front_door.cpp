@@ -1,5 +1,7 @@
 #include "rendezvous/server/front_door.hpp"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 
 #include <fmt/core.h>
@@ -13,7 +15,10 @@
 namespace ddprun {
 
 void JunkLog::note(const std::string& address, const std::string& why) {
-  constexpr int most_notes = 5;
+  if (total_++ == 0 || Clock::now() - period_began_ >= period) {
+    period_began_ = Clock::now();
+    count_ = 0;
+  }
   if (count_ == most_notes) return;
   complain_(fmt::format("dropped a connection from {}: {}{}", address, why,
                         ++count_ == most_notes ? " (further ones are not reported)" : ""));
@@ -29,8 +34,22 @@ bool FrontDoor::has_silent_connection_from(const std::string& address) const {
       silent_, [&](const auto& entry) { return entry.second->remote_address() == address; });
 }
 
+void FrontDoor::limit_handshakes(net::EventLoop& loop, Duration time) {
+  expiry_.emplace(loop);
+  expire(0, time / 2);
+}
+
+void FrontDoor::expire(std::uint64_t below_id, Duration interval) {
+  silent_.erase(silent_.begin(), silent_.lower_bound(below_id));
+  expiry_->after(interval, [this, present = next_id_, interval] { expire(present, interval); });
+}
+
 void FrontDoor::greet(std::unique_ptr<net::Stream> stream) {
-  if (silent_.size() == max_silent_connections) silent_.erase(silent_.begin());
+  // Strangers must leave descriptors for everything else.
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  if (silent_.size() >= std::clamp<rlim_t>(files.rlim_cur / 2, 1, max_silent_connections))
+    silent_.erase(silent_.begin());
   const std::uint64_t id = next_id_++;
   stream->read({.on_data = [this, id](std::string_view bytes) { sort(id, bytes); },
                 .on_closed = [this, id](const std::string&) { silent_.erase(id); }});

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -16,13 +17,20 @@ using Complain = std::function<void(const std::string& text)>;
 // Tells the user of connections that were dropped, until it is clear that it is a port scan.
 class JunkLog {
  public:
+  // It says this many in each period.
+  static constexpr int most_notes = 5;
+  static constexpr Duration period = 1h;
+
   explicit JunkLog(Complain complain) : complain_(std::move(complain)) {}
 
   void note(const std::string& address, const std::string& why);
+  std::uint64_t total() const { return total_; }
 
  private:
   Complain complain_;
   int count_ = 0;
+  TimePoint period_began_;
+  std::uint64_t total_ = 0;
 };
 
 // Sorts the connections on one port into agents and PyTorch store clients by their first byte.
@@ -43,12 +51,17 @@ class FrontDoor {
   }
   void admit_store_clients(Entrance entrance) { store_clients_ = std::move(entrance); }
 
+  // Closes connections that have not proved themselves within this time.
+  void limit_handshakes(net::EventLoop& loop, Duration time);
+  std::size_t unproven_count() const { return silent_.size(); }
+
   int port() const { return listener_->port(); }
   bool has_silent_connection_from(const std::string& address) const;
 
  private:
   void greet(std::unique_ptr<net::Stream> stream);
   void sort(std::uint64_t id, std::string_view first_bytes);
+  void expire(std::uint64_t below_id, Duration interval);
   void ask_for_key(std::uint64_t id, std::string_view first_bytes);
 
   std::unique_ptr<net::Listener> listener_;
@@ -58,6 +71,7 @@ class FrontDoor {
   Entrance store_clients_;
   std::map<std::uint64_t, std::unique_ptr<net::Stream>> silent_;
   std::uint64_t next_id_ = 0;
+  std::optional<net::Timer> expiry_;
 };
 
 }  // namespace ddprun

@@ -7,8 +7,8 @@
 
 namespace ddprun {
 
-RendezvousServer::RendezvousServer(net::EventLoop& loop, std::string job_id, JunkLog& junk)
-    : loop_(loop), junk_(junk), coordinator_(std::move(job_id)), wake_(loop) {}
+RendezvousServer::RendezvousServer(net::EventLoop& loop, Hub hub, JunkLog& junk)
+    : loop_(loop), junk_(junk), hub_(std::move(hub)), wake_(loop) {}
 
 void RendezvousServer::serve(std::unique_ptr<net::Stream> stream, std::string_view first_bytes) {
   const LinkId id = next_id_++;
@@ -68,8 +68,8 @@ void RendezvousServer::drop(LinkId id) {
 void RendezvousServer::step(coordinator::Event event) {
   const auto carry_out = Overloaded{
       [&](coordinator::Send& send) {
-        const std::string bytes = protocol::encode(protocol::Envelope{
-            coordinator_.job_id(), coordinator_.attempt(), std::move(send.message)});
+        const std::string bytes = protocol::encode(
+            protocol::Envelope{send.job_id, send.attempt, std::move(send.message)});
         for (const LinkId id : send.links) {
           if (const auto link = links_.find(id); link != links_.end())
             link->second.stream->write(bytes);
@@ -77,14 +77,13 @@ void RendezvousServer::step(coordinator::Event event) {
       },
       [&](coordinator::Close close) { links_.erase(close.link); },
   };
-  for (coordinator::Action& action : coordinator_.step(std::move(event), Clock::now())) {
+  for (coordinator::Action& action : hub_.step(std::move(event), Clock::now())) {
     std::visit(carry_out, action);
   }
-  if (const TimePoint wake = coordinator_.next_wake(); wake != wake_.deadline()) {
+  if (const TimePoint wake = hub_.next_wake(); wake != wake_.deadline()) {
     wake_.at(wake, [this] { step(coordinator::Tick{}); });
   }
-  if (when_done_ && (coordinator_.is_done() || !coordinator_.has_ended()))
-    std::exchange(when_done_, nullptr)();
+  if (when_done_ && hub_.may_leave()) std::exchange(when_done_, nullptr)();
 }
 
 }  // namespace ddprun

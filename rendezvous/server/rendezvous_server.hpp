@@ -4,19 +4,22 @@
 #include <string>
 #include <unordered_map>
 
-#include "rendezvous/coordinator/coordinator.hpp"
+#include "rendezvous/coordinator/hub.hpp"
 #include "rendezvous/protocol/framing.hpp"
 #include "rendezvous/server/front_door.hpp"
 
 namespace ddprun {
 
-// Carries messages between agents' connections and one job's coordinator. It decides nothing.
+// Carries messages between agents' connections and a hub. It decides nothing.
 class RendezvousServer {
  public:
   // A connection must have sent its first whole message by then.
   static constexpr Duration handshake_time = 30s;
 
-  RendezvousServer(net::EventLoop& loop, std::string job_id, JunkLog& junk);
+  RendezvousServer(net::EventLoop& loop, Hub hub, JunkLog& junk);
+
+  std::size_t job_count() const { return hub_.job_count(); }
+  std::size_t link_count() const { return links_.size(); }
 
   void serve(std::unique_ptr<net::Stream> stream, std::string_view first_bytes);
 
@@ -38,7 +41,7 @@ class RendezvousServer {
 
   net::EventLoop& loop_;
   JunkLog& junk_;
-  Coordinator coordinator_;
+  Hub hub_;
   std::unordered_map<LinkId, Link> links_;
   LinkId next_id_ = 0;
   net::Timer wake_;

@@ -19,6 +19,8 @@ class StoreServer {
 
   static bool is_greeting(char first_byte);
 
+  bool has_clients() const { return !clients_.empty(); }
+
  private:
   struct Client {
     std::unique_ptr<net::Stream> stream;

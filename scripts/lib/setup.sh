@@ -67,12 +67,15 @@ install_build_packages() {
 
 # Unpacks a package into build/tools instead of installing it, for one that would bring a service.
 unpack_package() {
-  local tools=$root/build/tools
+  local tools=$root/build/tools folder
   [ ! -e "$tools/.has-$1" ] || return 0
   say "unpacking $1 into $tools"
   mkdir -p "$tools"
   (cd "$tools" && { apt-get download -qq "$1" 2>/dev/null || { refresh_package_lists && apt-get download -qq "$1"; }; })
-  dpkg-deb --extract "$tools/$1"_*.deb "$tools"
+  # Some packages still put files in /bin and /lib, which are links into /usr.
+  mkdir -p "$tools"/usr/{bin,lib,sbin}
+  for folder in bin lib sbin; do [ -e "$tools/$folder" ] || ln -s "usr/$folder" "$tools/$folder"; done
+  dpkg-deb --fsys-tarfile "$tools/$1"_*.deb | tar --extract --keep-directory-symlink --directory "$tools"
   rm "$tools/$1"_*.deb
   touch "$tools/.has-$1"
 }

@@ -8,5 +8,7 @@ set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS dataset-fashion-mnist)
 set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
     "Starts one worker per GPU on each node, as torchrun does. When a job fails,\nevery node names the same root cause and no process is left behind.")
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "libssl3 | libssl3t64")
+set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA "${CMAKE_CURRENT_LIST_DIR}/postinst")
 set(CPACK_PRE_BUILD_SCRIPTS "${CMAKE_CURRENT_LIST_DIR}/DebianLayout.cmake")
 include(CPack)

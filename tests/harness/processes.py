@@ -33,6 +33,7 @@ FOREIGN = (
     "OMP_",
     "PYTHON",
     "MASTER_",
+    "DDPRUN_KEY",
 )
 
 
@@ -198,7 +199,8 @@ class Launcher:
             "PYTHON_EXEC": str(PYTHON),
             "CUDA_VISIBLE_DEVICES": "",
         }
-        self.environment |= {"TMPDIR": str(self.scratch)}
+        self.environment |= {"TMPDIR": str(self.scratch), "DDPRUN_CONFIG": os.devnull}
+        self.environment |= {"XDG_STATE_HOME": str(directory / "state")}
 
     def __enter__(self):
         return self
@@ -222,6 +224,12 @@ class Launcher:
 
     def run(self, *arguments, exit_code=0, **options):
         node = self.start(*arguments, **options)
+        assert node.wait() == exit_code, node
+        return node
+
+    def command(self, *words, exit_code=0, **options):
+        """Runs ddprun with just these words."""
+        node = self.spawn([DDPRUN, *words], **options)
         assert node.wait() == exit_code, node
         return node
 

@@ -9,6 +9,7 @@ from harness import hosts
 from harness.cluster import Cluster
 from harness.paths import DDPRUN
 from harness.processes import Launcher, wait_until
+from harness.servers import Lab
 
 
 def pytest_configure():
@@ -34,6 +35,13 @@ def network(tmp_path):
     bridge = hosts.Network(tmp_path)
     yield bridge
     bridge.close()
+
+
+@pytest.fixture
+def lab(ddprun):
+    servers = Lab(ddprun)
+    yield servers
+    servers.close()
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,8 @@
 #include "catch.hpp"
 #include "dice.hpp"
 #include "launcher/cli/usage_error.hpp"
+#include "launcher/daemon/gpu_grant.hpp"
+#include "launcher/site/config_file.hpp"
 #include "launcher/site/host_file.hpp"
 #include "launcher/site/host_list.hpp"
 #include "launcher/site/slurm.hpp"
@@ -91,6 +93,51 @@ TEST_CASE("no host file gives ssh an option or a blank") {
       REQUIRE(contains(error.what(), "hosts"));
     }
   }
+}
+
+TEST_CASE("a config file replaces what it names, and an error names the key or line") {
+  SiteConfig config;
+  apply_config_text(R"({"daemons": ["gpu[1-2]", "[fd00::1]:7"], "key_file": "key"})",
+                    "/etc/ddprun/a", config);
+  apply_config_text("\xef\xbb\xbf{ // mine\r\n\"rendezvous\": \"head\"}", "b", config);
+  CHECK(config.daemons.at(1).text() + " " + config.daemons.at(2).text() ==
+        "gpu2:29600 [fd00::1]:7");
+  CHECK(config.key_file->value == "/etc/ddprun/key");
+  CHECK(config.rendezvous->text() == "head:29400");
+
+  for (const auto& [text, message] : std::map<std::string, std::string>{
+           {R"({"demons": []})", R"("demons" is unknown)"},
+           {R"({"daemons": [7]})", R"("daemons" must hold text, not 7)"},
+           {R"({"daemons": {"a": "b"}})", R"("daemons" must hold text)"},
+           {R"({"rendezvous": "a:b"})", R"("rendezvous" must be HOST)"},
+           {R"({"key_file": "a", "key_file": "b"})", R"("key_file" is given twice)"},
+           {R"({"version": 2})", "this ddprun reads 1"},
+           {"{\n\n,}", "line 3"},
+           {"[]", "must be an object"},
+           {std::string(100000, '['), "nested too deeply"}}) {
+    try {
+      apply_config_text(text, "c", config);
+      FAIL(text);
+    } catch (const UsageError& error) {
+      CHECK(contains(error.what(), message));
+    }
+  }
+}
+
+TEST_CASE("a job gets free GPUs, within those that its user allows") {
+  const std::vector<service::GpuSlot> slots{{"0", "GPU-a", "old"}, {"1", "GPU-b"}, {"2", "GPU-c"}};
+  const auto granted = [&](const service::GpuRequest& request) {
+    std::string text = grant_gpus(slots, request).refusal;
+    for (const service::GpuSlot& slot : grant_gpus(slots, request).gpus) text += slot.entry;
+    return text;
+  };
+  CHECK(granted({}) == "12");
+  CHECK(granted({.count = 1}) == "1");
+  CHECK(granted({.allowed = "GPU-c,1,1,0"}) == "21");
+  CHECK(granted({.count = 9, .wants_none = true}).empty());
+  CHECK(granted({.count = 3}) == "has 2 of 3 GPUs free, and the job needs 3; job old holds GPU 0");
+  CHECK(grant_gpus({}, {.count = 4}).refusal.empty());
+  CHECK(!grant_gpus({}, {.insists = true}).refusal.empty());
 }
 
 TEST_CASE("only a task of srun is in a step") {

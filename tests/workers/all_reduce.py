@@ -1,4 +1,4 @@
-"""The smallest Gloo job. It prints the sum of all ranks' numbers, and the interfaces it was given."""
+"""The smallest Gloo job. It prints the sum of all ranks' numbers, and its interfaces."""
 
 import json
 import os

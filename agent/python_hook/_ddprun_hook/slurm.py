@@ -30,7 +30,7 @@ def _survive_warnings() -> None:
 
 
 class _LightningSeesSlurm:
-    """Lightning requeues only if it takes Slurm for its launcher, and it looks for torchrun first."""
+    """Lightning requeues only if it takes Slurm for its launcher, but looks for torchrun first."""
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None

@@ -1,0 +1,220 @@
+#include "launcher/commands/jobs.hpp"
+
+#include <algorithm>
+#include <ctime>
+#include <limits>
+#include <list>
+#include <map>
+#include <set>
+#include <thread>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "agent/output/console.hpp"
+#include "launcher/cli/values.hpp"
+#include "launcher/commands/printing.hpp"
+#include "launcher/daemon/job_follower.hpp"
+#include "launcher/fan_out/daemon_plan.hpp"
+#include "launcher/report/job_view.hpp"
+#include "launcher/report/verdict_text.hpp"
+
+namespace ddprun {
+namespace {
+
+// The jobs that the daemons know, asked for anew each time.
+class JobFinder {
+ public:
+  explicit JobFinder(const CommandLine& line)
+      : daemons_(find_daemons(line, load_config(line), find_installation())) {}
+
+  // Each problem is said once.
+  std::vector<JobView> all(const std::string& prefix) {
+    std::vector<service::Job> parts;
+    std::vector<DaemonAnswers> answers = ask_daemons(daemons_, service::List{prefix});
+    is_complete_ = true;
+    holders_.clear();
+    for (std::size_t at = 0; at < answers.size(); ++at) {
+      is_complete_ = is_complete_ && answers[at].problem.empty();
+      say_once(answers[at].problem);
+      for (service::Message& message : answers[at].messages) {
+        if (const auto* const note = std::get_if<service::Note>(&message))
+          say_once("on " + daemons_[at].name() + ", " + note->text);
+        if (auto* const job = std::get_if<service::Job>(&message)) {
+          holders_[shown_id(job->record.status)].insert(at);
+          parts.push_back(std::move(*job));
+        }
+      }
+    }
+    return group_jobs(std::move(parts));
+  }
+
+  std::optional<JobView> exactly(const std::string& id) {
+    std::vector<JobView> jobs = all(id);
+    const auto job = std::ranges::find(jobs, id, &JobView::id);
+    return job == jobs.end() ? std::nullopt : std::optional(std::move(*job));
+  }
+
+  // By its id, or by a unique beginning of that.
+  JobView one(const std::string& name) {
+    std::vector<JobView> jobs = all(name);
+    if (const auto exact = std::ranges::find(jobs, name, &JobView::id); exact != jobs.end())
+      return *exact;
+    if (jobs.size() == 1 && !name.empty()) return jobs.front();
+    if (!is_complete_)
+      throw std::runtime_error(fmt::format("no daemon that answered has a job {}", name));
+    throw UsageError(fmt::format("{} '{}'; ddprun ps lists them",
+                                 jobs.empty() ? "there is no job" : "several jobs begin with",
+                                 name));
+  }
+
+  std::vector<Daemon> holders_of(const JobView& job) {
+    std::vector<Daemon> found;
+    for (const std::size_t at : holders_[job.id]) found.push_back(daemons_[at]);
+    return found;
+  }
+
+  bool is_complete() const { return is_complete_; }
+
+ private:
+  void say_once(const std::string& text) {
+    if (!text.empty() && said_.insert(text).second) remark(text);
+  }
+
+  std::vector<Daemon> daemons_;
+  std::map<std::string, std::set<std::size_t>> holders_;
+  std::set<std::string> said_;
+  bool is_complete_ = true;
+};
+
+// Merges the logs of a job's nodes.
+class LogReader {
+ public:
+  LogReader(const std::vector<Daemon>& daemons, const service::Follow& follow,
+            std::optional<int> rank)
+      : rank_(rank), open_(daemons.size()) {
+    for (const Daemon& daemon : daemons) {
+      followers_.emplace_back(
+          loop_, daemon, follow, std::nullopt,
+          JobFollower::Handlers{[this](const tether::Message& message) { show(message); },
+                                [this](const std::string& problem) { on_end(problem); }});
+    }
+    console_.on_room([this] { hold(false); });
+    // As under `| head`.
+    console_.on_closed_pipe([this] { loop_.stop(); });
+  }
+
+  bool run() {
+    loop_.run();
+    return is_whole_;
+  }
+
+ private:
+  void show(const tether::Message& message) {
+    const auto* const output = std::get_if<tether::Output>(&message);
+    if (output == nullptr || (rank_ && output->source >= 0 && output->source != rank_)) return;
+    console_.show(output->stream, output->source, output->label, output->text);
+    if (console_.is_full(output->stream)) hold(true);
+  }
+
+  void hold(bool is_held) {
+    for (JobFollower& follower : followers_) follower.hold(is_held);
+  }
+
+  void on_end(const std::string& problem) {
+    is_whole_ = is_whole_ && problem.empty();
+    if (!problem.empty()) console_.say(problem);
+    if (--open_ == 0) console_.finish("", true, [this] { loop_.stop(); });
+  }
+
+  net::EventLoop loop_;
+  Console console_{loop_};
+  std::optional<int> rank_;
+  std::list<JobFollower> followers_;
+  std::size_t open_;
+  bool is_whole_ = true;
+};
+
+}  // namespace
+
+int ps_command(const CommandLine& line) {
+  JobFinder finder(line);
+  const std::vector<JobView> jobs = finder.all("");
+  const int printed =
+      print((line.is_on("json") ? jobs_json : jobs_table)(jobs, std::time(nullptr)));
+  return finder.is_complete() ? printed : exit_code::infrastructure;
+}
+
+int status_command(const CommandLine& line) {
+  JobFinder finder(line);
+  const bool redraws = line.is_on("watch") && !line.is_on("json") && isatty(STDOUT_FILENO) != 0;
+  std::string last_picture;
+  for (JobView job = finder.one(line.program.front());;) {
+    // In a file, the clock alone is no reason for another table.
+    const auto describe = line.is_on("json") ? status_json : status_text;
+    const std::string picture = describe(job, 0);
+    const bool has_changed = std::exchange(last_picture, picture) != picture;
+    if ((redraws || has_changed) &&
+        print((redraws ? "\x1b[H\x1b[J" : "") + describe(job, std::time(nullptr))) != 0) {
+      return exit_code::failure;
+    }
+    if (!line.is_on("watch") || job.verdict) return 0;
+    std::this_thread::sleep_for(1s);
+    std::optional<JobView> latest = finder.exactly(job.id);
+    if (!latest && finder.is_complete()) return print("the job has ended\n");
+    if (latest) job = std::move(*latest);
+  }
+}
+
+int logs_command(const CommandLine& line) {
+  std::optional<int> rank;
+  if (const Setting* const setting = line.find("rank"))
+    rank = read_integer(*setting, 0, std::numeric_limits<int>::max());
+  JobFinder finder(line);
+  const JobView job = finder.one(line.program.front());
+  if (!job.nodes.front().has_log) {
+    throw UsageError(fmt::format(
+        "job {} runs in the foreground and keeps no log; a job from ddprun submit does", job.id));
+  }
+  if (job.first().world_size > 0 && rank >= job.first().world_size) {
+    throw UsageError(fmt::format("job {} has ranks 0 to {}", job.id, job.first().world_size - 1));
+  }
+  const bool is_whole = LogReader(finder.holders_of(job),
+                                  {.job_id = job.id, .to_the_end = line.is_on("follow")}, rank)
+                            .run();
+  if (const std::optional<JobView> latest = finder.exactly(job.id); latest && latest->verdict) {
+    std::fputs(verdict_text(*latest->verdict).c_str(), stderr);
+  }
+  return is_whole ? 0 : exit_code::infrastructure;
+}
+
+int stop_command(const CommandLine& line) {
+  JobFinder finder(line);
+  const JobView job = finder.one(line.program.front());
+  if (job.verdict) {
+    remark(fmt::format("job {} had already ended: it {}", job.id, job.verdict->outcome()));
+    return 0;
+  }
+  for (const DaemonAnswers& answers : ask_daemons(finder.holders_of(job), service::Stop{job.id})) {
+    if (!answers.problem.empty()) remark(answers.problem);
+  }
+  // The job's own timeouts end this wait, unless its agents are frozen.
+  TimePoint reminder = Clock::now() + 1s;
+  for (Duration pause = 5ms;; pause = std::min<Duration>(2 * pause, 500ms)) {
+    const std::optional<JobView> latest = finder.exactly(job.id);
+    if (!latest && !finder.is_complete()) return exit_code::infrastructure;
+    if (!latest || latest->verdict) break;
+    if (latest->state() == "not answering")
+      throw std::runtime_error(
+          fmt::format("an agent of job {} does not answer; it will stop when it does", job.id));
+    if (Clock::now() >= reminder) {
+      remark(fmt::format("waiting for the workers of job {} to end", job.id));
+      reminder += 30s;
+    }
+    std::this_thread::sleep_for(pause);
+  }
+  remark(fmt::format("job {} has stopped", job.id));
+  return 0;
+}
+
+}  // namespace ddprun

@@ -1,0 +1,147 @@
+#include "launcher/daemon/daemon_link.hpp"
+
+#include <map>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "launcher/site/config_file.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+constexpr Duration connect_timeout = 3s;
+constexpr Duration answer_timeout = 15s;
+
+}  // namespace
+
+std::string Daemon::name() const {
+  if (in_process) return net::host_name();
+  return endpoint.port == daemon_port ? endpoint.host : endpoint.text();
+}
+
+DaemonLink::DaemonLink(net::EventLoop& loop, const Daemon& daemon, const service::Message& request,
+                       Handlers handlers)
+    : loop_(loop),
+      daemon_(daemon),
+      handlers_(std::move(handlers)),
+      unsent_(service::encode(request)),
+      first_answer_(loop),
+      heartbeat_(loop) {
+  first_answer_.after(answer_timeout,
+                      [this] { fail("no answer within " + duration_text(answer_timeout)); });
+  if (daemon.in_process) {
+    auto [near, far] = net::Stream::pair(loop);
+    service_.emplace(loop, *daemon.in_process).serve(std::move(far), {});
+    attach(std::move(near));
+  } else {
+    net::run_in_background(
+        loop, lifetime_, [host = daemon.endpoint.host] { return net::resolve(host); },
+        [this](const net::Resolution& resolution) { dial(resolution); });
+  }
+}
+
+void DaemonLink::dial(const net::Resolution& resolution) {
+  if (resolution.addresses.empty()) {
+    fail(resolution.error);
+    return;
+  }
+  dial_ = std::make_unique<net::Dial>(
+      loop_, resolution.addresses, daemon_.endpoint.port, connect_timeout,
+      [this](std::unique_ptr<net::Stream> stream, const std::string& error) {
+        if (stream) {
+          stream->secure_as_client(daemon_.key);
+          attach(std::move(stream));
+        } else {
+          fail(error);
+        }
+      });
+}
+
+void DaemonLink::attach(std::unique_ptr<net::Stream> stream) {
+  stream_ = std::move(stream);
+  stream_->read({.on_data = [this](std::string_view bytes) { on_data(bytes); },
+                 .on_closed = [this](const std::string& reason) { fail(reason); }});
+  stream_->write(std::exchange(unsent_, {}));
+  heartbeat_.after(tether::heartbeat_interval, [this] { beat(); });
+}
+
+void DaemonLink::send(const service::Message& message) {
+  if (stream_) {
+    stream_->write(service::encode(message));
+  } else {
+    unsent_ += service::encode(message);
+  }
+}
+
+// The handshake and the first answer are never held.
+void DaemonLink::hold(bool is_held) {
+  is_held_ = is_held;
+  if (stream_ && !first_answer_.is_set()) stream_->hold(is_held);
+}
+
+void DaemonLink::on_data(std::string_view bytes) {
+  first_answer_.cancel();
+  hold(is_held_);
+  frames_.feed(bytes);
+  const auto on_answer = handlers_.on_answer;
+  for (const auto alive = lifetime_.watch(); !alive.expired();) {
+    service::Message message;
+    try {
+      const std::optional<std::string> payload = frames_.next();
+      if (!payload) return;
+      message = service::decode(*payload);
+    } catch (const protocol::ProtocolError& error) {
+      fail(fmt::format("it is no daemon of this release: {}", error.what()));
+      return;
+    }
+    on_answer(std::move(message));
+  }
+}
+
+void DaemonLink::beat() {
+  send(tether::Heartbeat{});
+  heartbeat_.after(tether::heartbeat_interval, [this] { beat(); });
+}
+
+void DaemonLink::fail(const std::string& reason) {
+  const auto on_broken = handlers_.on_broken;
+  on_broken(reason);
+}
+
+std::vector<DaemonAnswers> ask_daemons(const std::vector<Daemon>& daemons,
+                                       const service::Message& request) {
+  net::EventLoop loop;
+  std::vector<DaemonAnswers> answers(daemons.size());
+  std::map<std::size_t, DaemonLink> links;
+  const auto close = [&](std::size_t index, const std::string& problem) {
+    answers[index].problem = problem;
+    links.erase(index);
+    if (links.empty()) loop.stop();
+  };
+  const auto give_up = [&](std::size_t index, const std::string& reason) {
+    close(index, fmt::format("cannot reach the daemon at {}: {}", daemons[index].name(), reason));
+  };
+  for (std::size_t index = 0; index < daemons.size(); ++index) {
+    const auto on_answer = [&, index](service::Message message) {
+      if (const auto* const done = std::get_if<service::Done>(&message)) {
+        close(index, done->refusal.empty() ? "" : daemons[index].name() + " " + done->refusal);
+      } else {
+        answers[index].messages.push_back(std::move(message));
+      }
+    };
+    links.try_emplace(index, loop, daemons[index], request,
+                      DaemonLink::Handlers{on_answer, [&, index](const std::string& reason) {
+                                             give_up(index, reason);
+                                           }});
+  }
+  net::Timer deadline(loop);
+  deadline.after(2 * answer_timeout, [&] {
+    while (!links.empty()) give_up(links.begin()->first, "it did not finish its answer");
+  });
+  if (!links.empty()) loop.run();
+  return answers;
+}
+
+}  // namespace ddprun

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "launcher/daemon/job_service.hpp"
+#include "rendezvous/net/address.hpp"
+
+namespace ddprun {
+
+struct Daemon {
+  net::Endpoint endpoint;
+  std::string key;
+  // Without a daemon, the same service runs in this process, on the user's own state directory.
+  std::optional<JobService::Setup> in_process;
+
+  std::string name() const;
+};
+
+// One request to a daemon. Destroying it hangs up.
+class DaemonLink {
+ public:
+  // None is called from the constructor, and either may destroy the link.
+  struct Handlers {
+    std::function<void(service::Message)> on_answer;
+    std::function<void(const std::string& reason)> on_broken;
+  };
+
+  DaemonLink(net::EventLoop& loop, const Daemon& daemon, const service::Message& request,
+             Handlers handlers);
+
+  void send(const service::Message& message);
+  void hold(bool is_held);
+
+ private:
+  void dial(const net::Resolution& resolution);
+  void attach(std::unique_ptr<net::Stream> stream);
+  void on_data(std::string_view bytes);
+  void beat();
+  void fail(const std::string& reason);
+
+  net::EventLoop& loop_;
+  const Daemon& daemon_;
+  Handlers handlers_;
+  std::string unsent_;
+  bool is_held_ = false;
+  std::optional<JobService> service_;
+  std::unique_ptr<net::Dial> dial_;
+  std::unique_ptr<net::Stream> stream_;
+  protocol::FrameReader frames_{service::max_frame_bytes};
+  net::Timer first_answer_;
+  net::Timer heartbeat_;
+  net::Lifetime lifetime_;
+};
+
+struct DaemonAnswers {
+  std::vector<service::Message> messages;
+  std::string problem;  // a sentence that names the daemon; empty if it answered in full
+};
+
+// Asks all at once, and blocks until each has answered or had its time.
+std::vector<DaemonAnswers> ask_daemons(const std::vector<Daemon>& daemons,
+                                       const service::Message& request);
+
+}  // namespace ddprun

@@ -1,0 +1,59 @@
+#include "launcher/daemon/gpu_grant.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include <fmt/core.h>
+
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+std::vector<service::GpuSlot> allowed_slots(const std::vector<service::GpuSlot>& slots,
+                                            const std::string& list) {
+  std::vector<service::GpuSlot> allowed;
+  for (const std::string& field : split(list, ',')) {
+    const std::string_view entry = trim(field);
+    const auto slot = std::ranges::find_if(slots, [&](const service::GpuSlot& each) {
+      return each.entry == entry || (entry.starts_with("GPU-") && each.identity.starts_with(entry));
+    });
+    if (slot != slots.end() &&
+        std::ranges::count(allowed, slot->entry, &service::GpuSlot::entry) == 0) {
+      allowed.push_back(*slot);
+    }
+  }
+  return allowed;
+}
+
+}  // namespace
+
+GpuGrant grant_gpus(const std::vector<service::GpuSlot>& slots,
+                    const service::GpuRequest& request) {
+  const bool has_none = slots.empty() || request.allowed == "" || request.allowed == "-1";
+  if (request.wants_none || (has_none && !request.insists)) return {};
+
+  const std::vector<service::GpuSlot> usable =
+      request.allowed ? allowed_slots(slots, *request.allowed) : slots;
+  GpuGrant grant;
+  std::map<std::string, std::vector<std::string>> by_holder;
+  for (const service::GpuSlot& slot : usable) {
+    if (!slot.holder.empty()) {
+      by_holder[slot.holder].push_back(slot.entry);
+    } else if (!request.count || std::ssize(grant.gpus) < *request.count) {
+      grant.gpus.push_back(slot);
+    }
+  }
+  const int needed = request.count.value_or(1);
+  if (std::ssize(grant.gpus) >= needed) return grant;
+
+  std::string refusal = fmt::format("has {} of {} free{}, and the job needs {}", grant.gpus.size(),
+                                    counted(std::ssize(usable), "GPU"),
+                                    request.allowed ? " within CUDA_VISIBLE_DEVICES" : "", needed);
+  for (const auto& [holder, entries] : by_holder) {
+    refusal += fmt::format("; job {} holds GPU {}", holder, join(entries, ","));
+  }
+  return {.refusal = refusal};
+}
+
+}  // namespace ddprun

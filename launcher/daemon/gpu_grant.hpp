@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "launcher/daemon/messages.hpp"
+
+namespace ddprun {
+
+struct GpuGrant {
+  std::vector<service::GpuSlot> gpus;
+  std::string refusal;  // completes "gpu01 ..."
+};
+
+// The client asks this to choose nodes, and the daemon to decide.
+GpuGrant grant_gpus(const std::vector<service::GpuSlot>& slots, const service::GpuRequest& request);
+
+}  // namespace ddprun

@@ -1,0 +1,101 @@
+#include "launcher/daemon/job_follower.hpp"
+
+#include <utility>
+
+#include <fmt/core.h>
+
+namespace ddprun {
+
+JobFollower::JobFollower(net::EventLoop& loop, Daemon daemon, service::Follow follow,
+                         const std::optional<service::Start>& start, Handlers handlers)
+    : loop_(loop),
+      daemon_(std::move(daemon)),
+      follow_(std::move(follow)),
+      handlers_(std::move(handlers)),
+      retry_(loop) {
+  connect(start ? service::Message(*start) : follow_);
+}
+
+void JobFollower::connect(const service::Message& request) {
+  link_
+      .emplace(loop_, daemon_, request,
+               DaemonLink::Handlers{[this](service::Message answer) { on_answer(answer); },
+                                    [this](const std::string& reason) { on_broken(reason); }})
+      .hold(is_held_);
+}
+
+void JobFollower::tell_agent(const tether::Message& message) {
+  service::Forward forward{{tether::encode(message)}};
+  if (link_ && !is_away_) {
+    link_->send(forward);
+  } else {
+    untold_.push_back(std::move(forward));
+  }
+}
+
+void JobFollower::hold(bool is_held) {
+  is_held_ = is_held;
+  if (link_) link_->hold(is_held);
+}
+
+void JobFollower::on_answer(service::Message& answer) {
+  has_answered_ = true;
+  if (link_ && std::exchange(is_away_, false)) {
+    for (const service::Forward& forward : std::exchange(untold_, {})) link_->send(forward);
+    say(fmt::format("the daemon at {} is back", daemon_.name()));
+  }
+  if (const auto* const log = std::get_if<service::Log>(&answer)) {
+    on_log(*log);
+  } else if (const auto* const note = std::get_if<service::Note>(&answer)) {
+    say(fmt::format("on {}, {}", daemon_.name(), note->text));
+  } else if (const auto* const done = std::get_if<service::Done>(&answer)) {
+    end(done->refusal.empty() ? "" : daemon_.name() + " " + done->refusal);
+  } else {
+    handlers_.on_message(tether::Heartbeat{});
+  }
+}
+
+void JobFollower::on_log(const service::Log& log) {
+  follow_.position = log.position;
+  protocol::FrameReader frames(tether::max_frame_bytes);
+  frames.feed(log.frames);
+  const auto on_message = handlers_.on_message;
+  for (const auto alive = lifetime_.watch(); !alive.expired();) {
+    tether::Message message;
+    try {
+      const std::optional<std::string> payload = frames.next();
+      if (!payload) return;
+      message = tether::decode(*payload);
+    } catch (const protocol::ProtocolError& error) {
+      say(fmt::format("a part of the log on {} cannot be read: {}", daemon_.name(), error.what()));
+      return;
+    }
+    on_message(std::move(message));
+  }
+}
+
+void JobFollower::on_broken(const std::string& reason) {
+  if (!has_answered_ || !follow_.to_the_end) {
+    end(fmt::format("cannot reach the daemon at {}: {}", daemon_.name(), reason));
+    return;
+  }
+  if (!std::exchange(is_away_, true)) {
+    say(fmt::format("lost the daemon at {} ({}); the job goes on, and its output there will follow",
+                    daemon_.name(), reason));
+  }
+  link_.reset();
+  retry_.after(200ms, [this] { connect(follow_); });
+}
+
+void JobFollower::say(const std::string& text) const {
+  handlers_.on_message(
+      tether::Output{StandardStream::err, -1, "", fmt::format("ddprun: {}\n", printable(text))});
+}
+
+void JobFollower::end(const std::string& problem) {
+  link_.reset();
+  const auto on_end = handlers_.on_end;
+  on_end(problem);
+}
+
+}  // namespace ddprun

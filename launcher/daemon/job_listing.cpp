@@ -1,0 +1,68 @@
+#include "launcher/daemon/job_listing.hpp"
+
+#include <fstream>
+#include <set>
+
+#include "agent/tether/control_socket.hpp"
+#include "rendezvous/protocol/timing.hpp"
+
+namespace ddprun {
+
+std::vector<std::string> foreground_sockets() {
+  const std::string mark = " @" + own_jobs_prefix();
+  std::set<std::string> names;
+  std::ifstream table("/proc/net/unix");
+  for (std::string line; std::getline(table, line);) {
+    if (const std::size_t at = line.find(mark); at != std::string::npos)
+      names.insert(line.substr(at + 2));
+  }
+  return {names.begin(), names.end()};
+}
+
+JobListing::JobListing(net::EventLoop& loop, std::vector<service::Job> jobs, Done done)
+    : jobs_(std::move(jobs)), done_(std::move(done)), deadline_(loop) {
+  for (service::Job& job : jobs_) {
+    if (!job.is_running || job.record.ended) continue;
+    std::unique_ptr<net::Stream> stream =
+        tell_agent(loop, job.record.control_socket, tether::Query{});
+    job.record.status.state = stream ? "not answering" : "ending";
+    if (!stream) continue;
+    const auto call = calls_.insert(calls_.end(), {std::move(stream)});
+    call->stream->read(
+        {.on_data = [this, call, &job](std::string_view bytes) { on_data(call, job, bytes); },
+         .on_closed =
+             [this, call, &job](const std::string&) {
+               job.record.status.state = "ending";
+               hang_up(call);
+             }});
+  }
+  deadline_.after(calls_.empty() ? 0s : timing::answer, [this] { finish(); });
+}
+
+void JobListing::on_data(std::list<Call>::iterator call, service::Job& job,
+                         std::string_view bytes) {
+  call->reader.feed(bytes);
+  try {
+    std::optional<tether::Message> answer = call->reader.next();
+    if (!answer) return;
+    if (auto* const status = std::get_if<tether::NodeStatus>(&*answer))
+      job.record.status = std::move(*status);
+  } catch (const protocol::ProtocolError&) {
+    job.record.status.state = "of another release";
+  }
+  hang_up(call);
+}
+
+void JobListing::hang_up(std::list<Call>::iterator call) {
+  calls_.erase(call);
+  if (calls_.empty()) deadline_.after(0s, [this] { finish(); });
+}
+
+void JobListing::finish() {
+  calls_.clear();
+  std::erase_if(jobs_, [](const service::Job& job) { return job.record.status.job_id.empty(); });
+  const Done done = done_;
+  done(std::move(jobs_));
+}
+
+}  // namespace ddprun

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "launcher/daemon/job_store.hpp"
+#include "rendezvous/net/sockets.hpp"
+
+namespace ddprun {
+
+// The control sockets of this user's agents that run in the foreground, with no record.
+std::vector<std::string> foreground_sockets();
+
+// Brings the records of running jobs up to date from their agents.
+class JobListing {
+ public:
+  using Done = std::function<void(std::vector<service::Job>)>;
+
+  // A job that has no log is left out if its agent does not answer.
+  JobListing(net::EventLoop& loop, std::vector<service::Job> jobs, Done done);
+
+ private:
+  struct Call {
+    std::unique_ptr<net::Stream> stream;
+    tether::Reader reader;
+  };
+
+  void on_data(std::list<Call>::iterator call, service::Job& job, std::string_view bytes);
+  void hang_up(std::list<Call>::iterator call);
+  void finish();
+
+  std::vector<service::Job> jobs_;
+  Done done_;
+  std::list<Call> calls_;
+  net::Timer deadline_;
+};
+
+}  // namespace ddprun

@@ -1,0 +1,216 @@
+#include "launcher/daemon/job_service.hpp"
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+
+#include "agent/tether/control_socket.hpp"
+#include "agent/tether/job_log.hpp"
+#include "launcher/daemon/job_listing.hpp"
+#include "launcher/daemon/job_starter.hpp"
+#include "rendezvous/net/address.hpp"
+#include "rendezvous/protocol/messages.hpp"
+#include "rendezvous/verdict/causes.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+
+std::string shown_id(const tether::NodeStatus& status) {
+  constexpr std::size_t distinct = 6;
+  return status.job_id == "none" && !status.run.empty() ? "none-" + status.run.substr(0, distinct)
+                                                        : status.job_id;
+}
+
+// One connection, and its one request.
+class JobService::Session {
+ public:
+  Session(JobService& service, std::unique_ptr<net::Stream> stream, net::Callback on_over)
+      : loop_(service.loop_),
+        setup_(service.setup_),
+        stream_(std::move(stream)),
+        on_over_(std::move(on_over)),
+        heartbeat_(loop_),
+        poll_(loop_) {
+    stream_->read({.on_data = [this](std::string_view bytes) { on_data(bytes); },
+                   .on_closed = [this](const std::string&) { lose_client("it was closed"); }});
+    heartbeat_.after(tether::heartbeat_interval, [this] { beat(); });
+  }
+
+  void on_data(std::string_view bytes) {
+    silent_beats_ = 0;
+    frames_.feed(bytes);
+    try {
+      while (const std::optional<std::string> payload = frames_.next()) {
+        service::Message message = service::decode(*payload);
+        if (const auto* const forward = std::get_if<service::Forward>(&message)) {
+          pass_on(forward->frame.text);
+        } else if (!std::holds_alternative<tether::Heartbeat>(message) &&
+                   !std::exchange(has_request_, true)) {
+          std::visit([&](const auto& request) { answer(request); }, message);
+        }
+      }
+    } catch (const std::runtime_error& error) {
+      const bool is_junk = dynamic_cast<const protocol::ProtocolError*>(&error) != nullptr;
+      const std::string why =
+          (is_junk ? "cannot read the request: " : "") + std::string(error.what());
+      setup_.on_refused(stream_->remote_address(), why);
+      finish(why);
+      if (is_junk) lose_client("it sent what cannot be read");
+    }
+  }
+
+ private:
+  static constexpr Duration longest_silence = protocol::Timeouts().node;
+  static constexpr Duration shortest_poll = 2ms;
+  static constexpr Duration longest_poll = 100ms;
+
+  void answer(service::Survey /*survey*/) {
+    send(service::Offer{gpu_slots(setup_.store, setup_.gpus())});
+    finish("");
+  }
+
+  void answer(const service::List& list) {
+    find_jobs(list.job_id, [this](std::vector<service::Job> jobs) {
+      for (service::Job& job : jobs) send(std::move(job));
+    });
+  }
+
+  void answer(const service::Stop& stop) {
+    find_jobs(stop.job_id, [this, id = stop.job_id](const std::vector<service::Job>& jobs) {
+      for (const service::Job& job : jobs) {
+        if (!job.is_running || shown_id(job.record.status) != id) continue;
+        tell_agent(loop_, job.record.control_socket, tether::Signal{SIGTERM});
+      }
+    });
+  }
+
+  void answer(service::Start start) {
+    const service::Follow follow = start.follow;
+    const std::string user = start.user;
+    start.order.reached_at = stream_->local_address();
+    setup_.on_started(follow.job_id, user,
+                      start_job(setup_.store, setup_.gpus(), setup_.program, std::move(start)));
+    answer(follow);
+  }
+
+  void answer(const service::Follow& follow) {
+    if (!setup_.store.has(follow.job_id)) throw std::runtime_error("has no log of that job");
+    follow_ = follow;
+    record_ = setup_.store.read(follow.job_id).record.value_or(service::Record{});
+    send(tether::Heartbeat{});
+    relay_log();
+  }
+
+  template <class Answer>
+  static void answer(const Answer& /*message*/) {
+    throw protocol::ProtocolError("it is an answer");
+  }
+
+  void find_jobs(const std::string& prefix, const JobListing::Done& use) {
+    std::vector<service::Job> jobs;
+    for (const std::string& id : setup_.store.ids()) {
+      if (!id.starts_with(prefix)) continue;
+      JobStore::Entry entry = setup_.store.read(id);
+      if (entry.record) {
+        jobs.push_back({std::move(*entry.record), entry.is_running});
+      } else {
+        send(service::Note{entry.damage});
+      }
+    }
+    for (std::string& socket :
+         setup_.includes_foreground ? foreground_sockets() : std::vector<std::string>()) {
+      jobs.push_back(
+          {.record = {.control_socket = std::move(socket)}, .is_running = true, .has_log = false});
+    }
+    listing_.emplace(loop_, std::move(jobs), [this, prefix, use](std::vector<service::Job> found) {
+      std::erase_if(found,
+                    [&](auto& job) { return !shown_id(job.record.status).starts_with(prefix); });
+      use(std::move(found));
+      finish("");
+    });
+  }
+
+  // The next piece is read only when the last has gone out, so a slow client costs no memory.
+  void relay_log() {
+    const bool was_running = setup_.store.is_running(follow_.job_id);
+    LogPiece piece = read_job_log(setup_.store.directory_of(follow_.job_id), follow_.position);
+    follow_.position = piece.position;
+    if (!piece.problem.empty()) send(service::Note{piece.problem});
+    if (!piece.frames.empty()) {
+      poll_interval_ = shortest_poll;
+      send(service::Log{piece.position, std::move(piece.frames)});
+      stream_->when_sent([this] { relay_log(); });
+    } else if (was_running && follow_.to_the_end) {
+      poll_interval_ = std::min(longest_poll, poll_interval_ * 5 / 4);
+      poll_.after(poll_interval_, [this] { relay_log(); });
+    } else {
+      // The log may have lost its end to a full disk.
+      const std::optional<service::Record> record = setup_.store.read(follow_.job_id).record;
+      if (record && record->ended)
+        send(service::Log{piece.position, tether::encode(*record->ended)});
+      finish("");
+    }
+  }
+
+  void pass_on(const std::string& frame) {
+    tether::Reader reader;
+    reader.feed(frame);
+    const std::optional<tether::Message> message = reader.next();
+    if (message && !record_.control_socket.empty())
+      tell_agent(loop_, record_.control_socket, *message);
+  }
+
+  void beat() {
+    if (++silent_beats_ * tether::heartbeat_interval >= longest_silence) {
+      lose_client("it was silent for " + duration_text(longest_silence));
+      return;
+    }
+    send(tether::Heartbeat{});
+    heartbeat_.after(tether::heartbeat_interval, [this] { beat(); });
+  }
+
+  void send(const service::Message& message) { stream_->write(service::encode(message)); }
+
+  // The client hangs up when it has read this.
+  void finish(const std::string& refusal) { send(service::Done{refusal}); }
+
+  void lose_client(const std::string& how) {
+    if (follow_.bond != service::Follow::Bond::none) {
+      tell_agent(loop_, record_.control_socket,
+                 tether::Abort{lost_launcher_cause(record_.status.node_rank, net::host_name(), how),
+                               follow_.bond == service::Follow::Bond::until_started});
+    }
+    const net::Callback on_over = on_over_;
+    on_over();
+  }
+
+  net::EventLoop& loop_;
+  const Setup& setup_;
+  std::unique_ptr<net::Stream> stream_;
+  net::Callback on_over_;
+  protocol::FrameReader frames_{service::max_frame_bytes};
+  bool has_request_ = false;
+  int silent_beats_ = 0;
+  net::Timer heartbeat_;
+
+  std::optional<JobListing> listing_;
+  service::Follow follow_;
+  service::Record record_;
+  Duration poll_interval_ = shortest_poll;
+  net::Timer poll_;
+};
+
+JobService::JobService(net::EventLoop& loop, Setup setup) : loop_(loop), setup_(std::move(setup)) {}
+
+JobService::~JobService() = default;
+
+void JobService::serve(std::unique_ptr<net::Stream> stream, std::string_view first_bytes) {
+  const auto session = sessions_.emplace(sessions_.end());
+  *session = std::make_unique<Session>(*this, std::move(stream),
+                                       [this, session] { sessions_.erase(session); });
+  (*session)->on_data(first_bytes);
+}
+
+std::size_t JobService::session_count() const { return sessions_.size(); }
+
+}  // namespace ddprun

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+
+#include "agent/devices/visible_gpus.hpp"
+#include "launcher/daemon/job_store.hpp"
+#include "rendezvous/net/sockets.hpp"
+
+namespace ddprun {
+
+// Answers clients that are already authenticated. All that it knows of jobs is in the store, so it
+// can be ended at any moment.
+class JobService {
+ public:
+  struct Setup {
+    JobStore store;
+    std::string program;  // this ddprun
+    std::function<VisibleGpus()> gpus;
+    bool includes_foreground = false;  // this user's jobs that it did not start
+    std::function<void(const std::string& id, const std::string& user, int pid)> on_started =
+        [](auto&&...) {};
+    std::function<void(const std::string& address, const std::string& why)> on_refused =
+        [](auto&&...) {};
+  };
+
+  JobService(net::EventLoop& loop, Setup setup);
+  ~JobService();
+
+  void serve(std::unique_ptr<net::Stream> stream, std::string_view first_bytes);
+  std::size_t session_count() const;
+
+ private:
+  class Session;
+
+  net::EventLoop& loop_;
+  Setup setup_;
+  std::list<std::unique_ptr<Session>> sessions_;
+};
+
+// How a job that hand-started nodes left unnamed is called in `ddprun ps`.
+std::string shown_id(const tether::NodeStatus& status);
+
+}  // namespace ddprun

@@ -1,0 +1,96 @@
+#include "launcher/daemon/job_starter.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <ctime>
+#include <system_error>
+
+#include <fmt/core.h>
+
+#include "agent/process/spawn.hpp"
+#include "agent/process/tool.hpp"
+#include "launcher/daemon/gpu_grant.hpp"
+#include "rendezvous/net/address.hpp"
+#include "rendezvous/net/local_socket.hpp"
+
+namespace ddprun {
+namespace {
+
+void confine_to(const GpuGrant& grant, const VisibleGpus& gpus, tether::Order& order) {
+  std::vector<std::string> entries;
+  entries.reserve(grant.gpus.size());
+  for (const service::GpuSlot& slot : grant.gpus) entries.push_back(slot.entry);
+  order.environment.push_back({"CUDA_VISIBLE_DEVICES=" + join(entries, ",")});
+  if (entries.empty()) return;
+  // The indices must mean to the job what they mean here.
+  const std::string own_order = environment_variable("CUDA_DEVICE_ORDER").value_or("FASTEST_FIRST");
+  order.environment.push_back({"CUDA_DEVICE_ORDER=" + (gpus.inherited ? own_order : "PCI_BUS_ID")});
+}
+
+// It holds the job's secret and environment, so it never touches a disk.
+UniqueFd order_in_memory(const tether::Order& order) {
+  const std::string frame = tether::encode(order);
+  UniqueFd file(memfd_create("ddprun-order", MFD_CLOEXEC));
+  if (!file || pwrite(file.get(), frame.data(), frame.size(), 0) != std::ssize(frame)) return {};
+  return file;
+}
+
+}  // namespace
+
+std::vector<service::GpuSlot> gpu_slots(const JobStore& store, const VisibleGpus& gpus) {
+  std::vector<service::GpuSlot> slots;
+  slots.reserve(gpus.gpus.size());
+  for (const VisibleGpu& gpu : gpus.gpus) slots.push_back({gpu.entry, gpu.identity});
+  for (const std::string& id : store.ids()) {
+    if (!store.is_running(id)) continue;
+    // A running job whose record is damaged may hold any of them.
+    const std::optional<service::Record> record = store.read(id).record;
+    for (service::GpuSlot& slot : slots) {
+      if (record ? std::ranges::count(record->gpus, slot.identity) > 0 : slot.holder.empty())
+        slot.holder = id;
+    }
+  }
+  return slots;
+}
+
+int start_job(const JobStore& store, const VisibleGpus& gpus, const std::string& program,
+              service::Start request) {
+  const std::string& id = request.follow.job_id;
+  if (!is_job_name(id)) throw std::runtime_error("cannot use that job id as a file's name");
+  const UniqueFd exclusive = store.lock();
+  store.prune();
+  if (store.has(id)) {
+    throw std::runtime_error(
+        fmt::format("already has a job {}; give another --rdzv-id, or none", id));
+  }
+  const GpuGrant grant = grant_gpus(gpu_slots(store, gpus), request.gpus);
+  if (!grant.refusal.empty()) throw std::runtime_error(grant.refusal);
+  confine_to(grant, gpus, request.order);
+
+  service::Record record{.status = {.job_id = id,
+                                    .host = net::host_name(),
+                                    .node_rank = request.node_rank,
+                                    .nodes = request.nodes,
+                                    .state = "starting",
+                                    .command = printable(request.command),
+                                    .began = std::time(nullptr)},
+                         .user = printable(request.user, 64),
+                         .control_socket = "ddprun-recorded-" + random_hex(16)};
+  for (const service::GpuSlot& slot : grant.gpus) record.gpus.push_back(slot.identity);
+
+  // It listens before the agent exists, so nothing that is sent to the agent can be too early.
+  const UniqueFd control = net::listen_local(record.control_socket);
+  const UniqueFd order = order_in_memory(request.order);
+  if (!control || !order)
+    throw std::system_error(errno, std::generic_category(), "cannot prepare an agent");
+  const UniqueFd errors = store.create(record);
+  const Spawned agent = spawn(
+      {program, {program, std::string(job_word), store.directory_of(id)}, environment_entries()},
+      {order.get(), control.get(), errors.get()}, {.parent_death_signal = 0});
+  if (agent.error != 0)
+    throw std::system_error(agent.error, std::generic_category(), "cannot run " + program);
+  return agent.pid;
+}
+
+}  // namespace ddprun

@@ -1,0 +1,112 @@
+#pragma once
+
+// What a daemon and its clients say to each other. A connection carries one request, and its
+// answers end with Done.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "agent/tether/messages.hpp"
+
+namespace ddprun::service {
+
+struct GpuRequest {
+  std::optional<int> count;  // absent: all that are free
+  bool wants_none = false;
+  bool insists = false;                // even on a node that has none
+  std::optional<std::string> allowed;  // the user's CUDA_VISIBLE_DEVICES
+};
+
+struct GpuSlot {
+  std::string entry;
+  std::string identity;
+  std::string holder;  // a job's id, or empty
+};
+
+// One node's part of a job, as it is stored.
+struct Record {
+  tether::NodeStatus status;
+  std::string user;               // by the client's own word
+  std::vector<std::string> gpus;  // identities
+  std::string control_socket;
+  std::optional<tether::Ended> ended;
+};
+
+// From clients.
+
+struct Survey {};  // answered by Offer
+
+struct List {          // answered by Job and Note
+  std::string job_id;  // or its beginning
+};
+
+struct Follow {  // answered by Log and Note
+  std::string job_id;
+  std::int64_t position = 0;
+  bool to_the_end = false;  // of the job, and not only of its log
+  // What becomes of the job when this client goes away.
+  enum class Bond { none, until_started, for_life } bond = Bond::none;
+};
+
+struct Start {  // and then as Follow
+  Follow follow;
+  std::string user;
+  std::string command;
+  int node_rank = 0;
+  int nodes = 1;
+  GpuRequest gpus;
+  tether::Order order;
+};
+
+struct Stop {
+  std::string job_id;
+};
+
+// For the agent of the job that is being followed.
+struct Forward {
+  Bytes frame;
+};
+
+// From the daemon.
+
+struct Offer {
+  std::vector<GpuSlot> gpus;
+};
+
+struct Job {
+  Record record;
+  bool is_running = false;
+  bool has_log = true;
+};
+
+struct Log {
+  std::int64_t position = 0;  // after these frames
+  std::string frames;
+};
+
+struct Note {
+  std::string text;
+};
+
+struct Done {
+  std::string refusal;  // empty if all went well
+};
+
+using Message = std::variant<tether::Heartbeat, Survey, List, Follow, Start, Stop, Forward, Offer,
+                             Job, Log, Note, Done>;
+
+inline constexpr std::size_t max_frame_bytes = tether::max_frame_bytes + 4096;
+
+// Returns a whole frame.
+std::string encode(const Message& message);
+// Takes a frame's payload. Throws ProtocolError.
+Message decode(std::string_view payload);
+
+std::string record_text(const Record& record);
+// Throws ProtocolError.
+Record parse_record(std::string_view text);
+
+}  // namespace ddprun::service

@@ -1,0 +1,137 @@
+#include "launcher/fan_out/daemon_plan.hpp"
+
+#include <pwd.h>
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "agent/node_setup.hpp"
+#include "launcher/cli/values.hpp"
+#include "launcher/daemon/gpu_grant.hpp"
+#include "launcher/fan_out/daemon_transport.hpp"
+#include "launcher/fan_out/fan_out_plan.hpp"
+#include "launcher/site/key_file.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+service::GpuRequest gpu_request(const CommandLine& line, const AgentConfig& config) {
+  const Setting* const count = line.find("nproc-per-node");
+  return {.count = config.workers,
+          .wants_none =
+              config.device == DeviceChoice::cpu || (count != nullptr && count->value == "cpu"),
+          .insists = config.device == DeviceChoice::cuda,
+          .allowed = environment_variable("CUDA_VISIBLE_DEVICES")};
+}
+
+// Those that are passed over for not answering are worth a note; a busy one is not.
+std::vector<Daemon> choose_daemons(const std::vector<Daemon>& daemons, protocol::NodeRange nodes,
+                                   const service::GpuRequest& request,
+                                   std::vector<std::string>& notes) {
+  std::vector<Daemon> chosen;
+  std::vector<std::string> reasons;
+  const std::vector<DaemonAnswers> answers = ask_daemons(daemons, service::Survey{});
+  for (std::size_t at = 0; at < daemons.size() && std::ssize(chosen) < nodes.max; ++at) {
+    if (!answers[at].problem.empty()) reasons.push_back(notes.emplace_back(answers[at].problem));
+    for (const service::Message& message : answers[at].messages) {
+      const auto* const offer = std::get_if<service::Offer>(&message);
+      if (offer == nullptr) continue;
+      const std::string refusal = grant_gpus(offer->gpus, request).refusal;
+      if (refusal.empty()) {
+        chosen.push_back(daemons[at]);
+      } else {
+        reasons.push_back(daemons[at].name() + " " + refusal);
+      }
+    }
+  }
+  if (std::ssize(chosen) >= nodes.min) return chosen;
+  throw NoNodes(fmt::format("it needs {}, but {} can take it", counted(nodes.min, "node"),
+                            chosen.empty() ? "none" : fmt::format("only {}", chosen.size())),
+                reasons);
+}
+
+std::string user_name() {
+  const passwd* const account = getpwuid(getuid());
+  return account != nullptr ? account->pw_name : std::to_string(getuid());
+}
+
+}  // namespace
+
+std::vector<Daemon> find_daemons(const CommandLine& line, const SiteConfig& config,
+                                 const Installation& installation) {
+  if (line.find("hostfile") != nullptr)
+    throw UsageError("a host file is for ssh; name daemons with --hosts");
+  const Setting* const list = line.find("hosts");
+  const std::vector<net::Endpoint> endpoints =
+      list != nullptr ? read_daemons(*list) : config.daemons;
+  if (endpoints.empty() && list != nullptr) throw UsageError("--hosts: no host is named");
+  if (endpoints.empty()) {
+    const auto list_own_gpus = [] { return survey_gpus({.host = net::host_name()}); };
+    return {{.in_process = JobService::Setup{JobStore(own_state_directory()), installation.program,
+                                             list_own_gpus, true}}};
+  }
+  if (!config.key_file)
+    throw UsageError("daemons need their key; give --key-file, or \"key_file\" in the config");
+  const std::string key = read_key_file(*config.key_file);
+  std::vector<Daemon> daemons;
+  daemons.reserve(endpoints.size());
+  for (const net::Endpoint& endpoint : endpoints) daemons.push_back({endpoint, key});
+  return daemons;
+}
+
+FanOut plan_daemons(CommandLine& line, const SiteConfig& config, const Installation& installation,
+                    bool detaches) {
+  std::vector<Daemon> daemons = find_daemons(line, config, installation);
+  const bool is_listed = line.find("hosts") != nullptr;
+  const std::string source =
+      daemons.front().in_process ? "this machine, with no daemons in a config," : "the config";
+  const protocol::NodeRange nodes = count_nodes(
+      line, daemons.size(), is_listed ? daemons.size() : 1, is_listed ? "--hosts" : source);
+  const Setting& id =
+      line.settings.try_emplace("rdzv-id", Setting{random_hex(4), "random"}).first->second;
+  if (!is_job_name(id.value) || id.value == "none")
+    reject(id, "a name of at most 64 letters, digits, dots and dashes");
+  if (detaches) line.settings["stdin-rank"] = {"none", "submit"};
+  if (nodes.max > 1) meet_at_sites_server(line, config);
+
+  const service::GpuRequest gpus =
+      gpu_request(line, plan_run(line, installation, environment_variable).agent);
+  std::vector<std::string> notes;
+  if (!line.is_on("dry-run")) daemons = choose_daemons(daemons, nodes, gpus, notes);
+  daemons.resize(std::min<std::size_t>(daemons.size(), nodes.max));
+  line.settings["nnodes"].value = std::to_string(daemons.size());
+
+  std::vector<std::string> names;
+  names.reserve(daemons.size());
+  for (const Daemon& daemon : daemons) names.push_back(daemon.name());
+  FanOut plan = plan_nodes(line, installation, names);
+  plan.order.on_one_machine =
+      std::ranges::all_of(daemons, [](const Daemon& each) { return each.endpoint.is_loopback(); });
+  plan.cast.detaches = detaches;
+  plan.cast.node_timeout = Duration::max();  // a daemon that is away ends nothing
+  plan.notes = std::move(notes);
+  if (!detaches)
+    plan.notes.push_back(fmt::format("job {} runs on {}", id.value, join(names, ", ")));
+
+  using Bond = service::Follow::Bond;
+  service::Start start{.follow = {.job_id = id.value,
+                                  .to_the_end = true,
+                                  .bond = detaches ? Bond::until_started : Bond::for_life},
+                       .user = user_name(),
+                       .command = plan.run.agent.command_text,
+                       .nodes = static_cast<int>(daemons.size()),
+                       .gpus = gpus};
+  for (const Daemon& daemon : daemons) {
+    plan.nodes.push_back({daemon_transport(daemon, start),
+                          {{"node-rank", {std::to_string(start.node_rank)}, "its place"}}});
+    ++start.node_rank;
+  }
+  // Nobody is left here to write it.
+  if (detaches && !plan.run.report_file.empty())
+    plan.nodes.front().settings.push_back({"report", {plan.run.report_file}, "--report"});
+  return plan;
+}
+
+}  // namespace ddprun

@@ -1,0 +1,66 @@
+#include "launcher/fan_out/daemon_transport.hpp"
+
+#include "launcher/daemon/job_follower.hpp"
+
+namespace ddprun {
+namespace {
+
+class DaemonTransport : public Transport {
+ public:
+  DaemonTransport(net::EventLoop& loop, Daemon daemon, service::Start start, Handlers handlers)
+      : loop_(loop),
+        daemon_(std::move(daemon)),
+        start_(std::move(start)),
+        handlers_(std::move(handlers)),
+        ready_(loop) {
+    ready_.after(0s, handlers_.on_ready);
+  }
+
+  void send(const tether::Message& message) override {
+    if (const auto* const order = std::get_if<tether::Order>(&message)) {
+      start_.order = *order;
+      follower_.emplace(
+          loop_, daemon_, start_.follow, start_,
+          JobFollower::Handlers{handlers_.on_message,
+                                [this](const std::string& problem) { on_end(problem); }});
+    } else if (follower_ && !std::holds_alternative<tether::Heartbeat>(message)) {
+      follower_->tell_agent(message);
+    }
+  }
+
+  void hold(bool is_held) override {
+    if (follower_) follower_->hold(is_held);
+  }
+
+ private:
+  void on_end(const std::string& problem) {
+    const Handlers handlers = handlers_;
+    if (!problem.empty()) {
+      const Cause cause{.kind = CauseKind::spawn,
+                        .exit_code = exit_code::infrastructure,
+                        .host = daemon_.name(),
+                        .headline = problem,
+                        .summary = problem};
+      handlers.on_message(tether::Ended{{.causes = {cause}}});
+    }
+    handlers.on_gone(
+        {"its agent died", "look in the journal and in dmesg there for what killed it"});
+  }
+
+  net::EventLoop& loop_;
+  Daemon daemon_;
+  service::Start start_;
+  Handlers handlers_;
+  net::Timer ready_;
+  std::optional<JobFollower> follower_;
+};
+
+}  // namespace
+
+Transport::Factory daemon_transport(const Daemon& daemon, const service::Start& start) {
+  return [daemon, start](net::EventLoop& loop, Transport::Handlers handlers) {
+    return std::make_unique<DaemonTransport>(loop, daemon, start, std::move(handlers));
+  };
+}
+
+}  // namespace ddprun

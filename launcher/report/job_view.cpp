@@ -1,0 +1,166 @@
+#include "launcher/report/job_view.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include <fmt/core.h>
+#include <nlohmann/json.hpp>
+
+#include "launcher/daemon/job_service.hpp"
+#include "launcher/report/report_file.hpp"
+#include "launcher/report/verdict_text.hpp"
+#include "rendezvous/verdict/causes.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+using Row = std::vector<std::string>;
+
+// The server's verdict is every node's. Without it, a failure anywhere outweighs a success.
+Verdict verdict_of(const std::vector<service::Job>& nodes) {
+  std::optional<Verdict> best;
+  for (const service::Job& node : nodes) {
+    const std::optional<tether::Ended>& ended = node.record.ended;
+    if (ended && ended->is_shared) return ended->verdict;
+    if (ended && (!best || best->succeeded())) best = ended->verdict;
+  }
+  const auto silent =
+      std::ranges::find_if(nodes, [](const service::Job& node) { return !node.record.ended; });
+  if (best && (!best->succeeded() || silent == nodes.end())) return *best;
+  const tether::NodeStatus& status = silent->record.status;
+  const NodeFile lost{
+      .node_rank = status.node_rank, .host = status.host, .how_lost = "left no verdict"};
+  return {.causes = {lost_nodes_cause({&lost})}, .nodes = status.nodes};
+}
+
+std::string aligned(std::vector<Row> rows) {
+  std::vector<std::size_t> widths(rows.front().size());
+  for (Row& row : rows) {
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      row[column] = row[column].empty() ? "-" : printable(row[column], 200);
+      widths[column] = std::max(widths[column], row[column].size());
+    }
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (std::size_t column = 0; column + 1 < row.size(); ++column)
+      text += fmt::format("{:{}}  ", row[column], widths[column]);
+    text += row.back() + "\n";
+  }
+  return text;
+}
+
+Duration run_time(const JobView& job, std::int64_t now) {
+  constexpr std::int64_t ten_years = std::int64_t{3650} * 86400;
+  return job.verdict ? job.verdict->elapsed
+                     : std::clamp<std::int64_t>(now - job.first().began, 0, ten_years) * 1s;
+}
+
+std::string hosts_of(const JobView& job) {
+  constexpr std::size_t most = 4;
+  std::vector<std::string> hosts;
+  for (const service::Job& node : job.nodes) {
+    if (hosts.size() < most) hosts.push_back(node.record.status.host);
+  }
+  const auto others = job.first().nodes - std::ssize(hosts);
+  return join(hosts, ",") + (others > 0 ? fmt::format("+{}", others) : "");
+}
+
+nlohmann::ordered_json job_document(const JobView& job, std::int64_t now) {
+  if (job.verdict) return nlohmann::ordered_json::parse(report_json(*job.verdict, job.id));
+  nlohmann::ordered_json workers = nlohmann::ordered_json::array();
+  for (const service::Job& node : job.nodes) {
+    const tether::NodeStatus& status = node.record.status;
+    for (const tether::RankStatus& rank : status.ranks) {
+      workers.push_back(
+          {{"rank", rank.rank},
+           {"node_rank", status.node_rank},
+           {"host", status.host},
+           {"gpu", rank.gpu.empty() ? nlohmann::ordered_json() : nlohmann::ordered_json(rank.gpu)},
+           {"pid", rank.pid},
+           {"state", rank.state},
+           {"last_output", rank.last_output}});
+    }
+  }
+  return {{"version", 1},
+          {"job_id", job.id},
+          {"outcome", nullptr},
+          {"state", job.state()},
+          {"nodes", job.first().nodes},
+          {"ranks", job.first().world_size},
+          {"seconds", run_time(job, now) / 1s},
+          {"user", job.nodes.front().record.user},
+          {"command", job.first().command},
+          {"workers", workers}};
+}
+
+std::string pretty(const nlohmann::ordered_json& document) {
+  return document.dump(2, ' ', false, nlohmann::ordered_json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace
+
+std::string JobView::state() const {
+  if (verdict) return verdict->outcome();
+  const auto is_over = [](const service::Job& node) {
+    return !node.is_running || node.record.ended;
+  };
+  if (std::ranges::any_of(nodes, is_over)) return "ending";
+  const auto odd = std::ranges::find_if(
+      nodes, [](const service::Job& node) { return node.record.status.state != "running"; });
+  return odd == nodes.end() ? "running" : odd->record.status.state;
+}
+
+std::vector<JobView> group_jobs(std::vector<service::Job> parts) {
+  std::ranges::stable_sort(parts, {},
+                           [](const service::Job& part) { return part.record.status.node_rank; });
+  std::map<std::string, std::vector<service::Job>> by_id;
+  for (service::Job& part : parts) by_id[shown_id(part.record.status)].push_back(std::move(part));
+  std::vector<JobView> jobs;
+  for (auto& [id, nodes] : by_id) {
+    JobView& job = jobs.emplace_back(JobView{id, std::move(nodes)});
+    if (std::ranges::none_of(job.nodes, &service::Job::is_running))
+      job.verdict = verdict_of(job.nodes);
+  }
+  std::ranges::stable_sort(jobs, {}, [](const JobView& job) { return job.first().began; });
+  return jobs;
+}
+
+std::string jobs_table(const std::vector<JobView>& jobs, std::int64_t now) {
+  std::vector<Row> rows{{"JOB", "STATE", "USER", "TIME", "RANKS", "NODES", "COMMAND"}};
+  for (const JobView& job : jobs) {
+    rows.push_back({job.id, job.state(), job.nodes.front().record.user,
+                    duration_text(run_time(job, now)), std::to_string(job.first().world_size),
+                    hosts_of(job), printable(job.first().command, 60)});
+  }
+  return aligned(rows);
+}
+
+std::string status_text(const JobView& job, std::int64_t now) {
+  std::vector<Row> rows{{"RANK", "NODE", "GPU", "PID", "STATE", "LAST OUTPUT"}};
+  for (const service::Job& node : job.nodes) {
+    const tether::NodeStatus& status = node.record.status;
+    if (status.ranks.empty())
+      rows.push_back({"", status.host, "", "", node.is_running ? status.state : "gone", ""});
+    for (const tether::RankStatus& rank : status.ranks) {
+      rows.push_back({std::to_string(rank.rank), status.host, rank.gpu, std::to_string(rank.pid),
+                      rank.state, rank.last_output});
+    }
+  }
+  return fmt::format("job {}: {}, {}: {}\n{}{}", printable(job.id), printable(job.state()),
+                     duration_text(run_time(job, now)), printable(job.first().command),
+                     aligned(rows), job.verdict ? verdict_text(*job.verdict) : "");
+}
+
+std::string status_json(const JobView& job, std::int64_t now) {
+  return pretty(job_document(job, now));
+}
+
+std::string jobs_json(const std::vector<JobView>& jobs, std::int64_t now) {
+  nlohmann::ordered_json documents = nlohmann::ordered_json::array();
+  for (const JobView& job : jobs) documents.push_back(job_document(job, now));
+  return pretty(documents);
+}
+
+}  // namespace ddprun

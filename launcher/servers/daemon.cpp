@@ -1,0 +1,159 @@
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <system_error>
+
+#include <fmt/core.h>
+
+#include "agent/node_setup.hpp"
+#include "launcher/cli/usage_error.hpp"
+#include "launcher/daemon/job_service.hpp"
+#include "launcher/daemon/job_starter.hpp"
+#include "launcher/plan/installation.hpp"
+#include "launcher/servers/server_host.hpp"
+#include "launcher/servers/servers.hpp"
+#include "launcher/site/config_file.hpp"
+#include "launcher/site/key_file.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+VisibleGpus own_gpus() { return survey_gpus({.host = net::host_name()}); }
+
+class NodeDaemon {
+ public:
+  NodeDaemon(const CommandLine& line, const net::Endpoint& address, const JobStore& store)
+      : store_(store),
+        host_(line, address),
+        service_(host_.loop(),
+                 {.store = store,
+                  .program = find_installation().program,
+                  .gpus = [this] { return gpus_; },
+                  .on_started = [this](const std::string& id, const std::string& user,
+                                       int pid) { on_started(id, user, pid); },
+                  .on_refused =
+                      [this](const std::string& client, const std::string& why) {
+                        ++refused_;
+                        host_.warn(fmt::format("refused {}: this node {}", client, why));
+                      }}),
+        children_(host_.loop(), {SIGCHLD}, [this](int) { reap(); }) {}
+
+  void run(const std::string& key) {
+    for (const std::string& warning : gpus_.warnings) host_.warn(warning);
+    for (const std::string& id : store_.ids()) {
+      const JobStore::Entry entry = store_.read(id);
+      if (!entry.damage.empty()) host_.warn(entry.damage);
+      if (entry.is_running) host_.log(fmt::format("job {} is still running", id));
+    }
+    tend_later();
+    host_.run(
+        {.key = key,
+         .entrance = [this](std::unique_ptr<net::Stream> stream,
+                            std::string_view bytes) { service_.serve(std::move(stream), bytes); },
+         .status = [this] { return status(); },
+         .metrics = [this] { return metrics(); }});
+  }
+
+ private:
+  void on_started(const std::string& id, const std::string& user, int pid) {
+    ++started_;
+    agents_[pid] = id;
+    host_.log(fmt::format("job {} started for {}, as pid {}", id, user, pid));
+  }
+
+  void reap() {
+    std::erase_if(agents_, [this](const auto& agent) {
+      if (waitpid(agent.first, nullptr, WNOHANG) == 0) return false;
+      const std::optional<service::Record> record = store_.read(agent.second).record;
+      if (record && record->ended) {
+        const Verdict& verdict = record->ended->verdict;
+        host_.log(fmt::format("job {} {}{}", agent.second, verdict.outcome(),
+                              verdict.succeeded() ? "" : ": " + verdict.causes.front().headline));
+      } else {
+        host_.warn(fmt::format("job {} left no verdict", agent.second));
+      }
+      return true;
+    });
+  }
+
+  // At boot the driver may be loaded after the daemon has started.
+  void tend_later() {
+    tend_.after(30s, [this] {
+      tend_later();
+      store_.prune();
+      if (!gpus_.gpus.empty()) return;
+      net::run_in_background(host_.loop(), lifetime_, own_gpus,
+                             [this](VisibleGpus gpus) { gpus_ = std::move(gpus); });
+    });
+  }
+
+  std::uint64_t running_jobs() const {
+    return std::ranges::count_if(store_.ids(),
+                                 [this](const std::string& id) { return store_.is_running(id); });
+  }
+
+  std::uint64_t free_gpus() const {
+    return std::ranges::count(gpu_slots(store_, gpus_), "", &service::GpuSlot::holder);
+  }
+
+  std::string status() const {
+    return fmt::format("{} running; {} of {} free",
+                       counted(static_cast<std::int64_t>(running_jobs()), "job"), free_gpus(),
+                       counted(std::ssize(gpus_.gpus), "GPU"));
+  }
+
+  std::vector<Metric> metrics() const {
+    const std::uint64_t free = free_gpus();
+    return {
+        {"ddprun_daemon_jobs_running", "Jobs that run on this node.", {{"", running_jobs()}}},
+        {"ddprun_daemon_gpus",
+         "This node's GPUs.",
+         {{R"({state="free"})", free}, {R"({state="held"})", gpus_.gpus.size() - free}}},
+        {"ddprun_daemon_clients", "Authenticated connections.", {{"", service_.session_count()}}},
+        {"ddprun_daemon_jobs_started_total", "Jobs started.", {{"", started_}}},
+        {"ddprun_daemon_refusals_total", "Requests refused.", {{"", refused_}}}};
+  }
+
+  JobStore store_;
+  VisibleGpus gpus_ = own_gpus();
+  ServerHost host_;
+  JobService service_;
+  net::SignalWatch children_;
+  std::map<int, std::string> agents_;  // only to reap them and to log their ends
+  std::uint64_t started_ = 0;
+  std::uint64_t refused_ = 0;
+  net::Timer tend_{host_.loop()};
+  net::Lifetime lifetime_;
+};
+
+}  // namespace
+
+int daemon_command(const CommandLine& line) {
+  const std::optional<Setting> key_file =
+      line.find("key-file") != nullptr ? *line.find("key-file") : load_config(line).key_file;
+  if (!key_file) throw UsageError("the daemon needs --key-file; make a key with ddprun keygen");
+  const std::string key = read_key_file(*key_file);
+  const Setting* const listen = line.find("listen");
+  const Setting* const directory = line.find("state-dir");
+
+  const JobStore store(
+      std::filesystem::absolute(directory != nullptr ? directory->value : own_state_directory()));
+  try {
+    store.lock();
+  } catch (const std::system_error& error) {
+    throw UsageError(fmt::format("{}; give another --state-dir", error.what()));
+  }
+  NodeDaemon(line,
+             listen != nullptr ? read_listen_address(*listen, daemon_port)
+                               : net::Endpoint{"", daemon_port},
+             store)
+      .run(key);
+  return 0;
+}
+
+}  // namespace ddprun

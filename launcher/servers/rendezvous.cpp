@@ -1,0 +1,54 @@
+#include <cstdint>
+#include <map>
+
+#include <fmt/core.h>
+
+#include "launcher/cli/usage_error.hpp"
+#include "launcher/servers/server_host.hpp"
+#include "launcher/servers/servers.hpp"
+#include "launcher/site/config_file.hpp"
+#include "launcher/site/key_file.hpp"
+#include "rendezvous/server/rendezvous_server.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+
+int rendezvous_command(const CommandLine& line) {
+  const Setting* const listen = line.find("listen");
+  const Setting* const key_file = line.find("key-file");
+  const net::Endpoint address = listen != nullptr ? read_listen_address(*listen, rendezvous_port)
+                                                  : net::Endpoint{"127.0.0.1", rendezvous_port};
+  if (key_file == nullptr && !address.is_loopback()) {
+    throw UsageError("off loopback the server needs --key-file; make a key with ddprun keygen");
+  }
+  const std::string key = key_file != nullptr ? read_key_file(*key_file) : "";
+
+  ServerHost host(line, address);
+  std::map<std::string, std::uint64_t> events;
+  const auto observe = [&](const std::string& job_id, std::string_view what) {
+    ++events[fmt::format("{{event=\"{}\"}}", what)];
+    host.log(fmt::format(
+        "job {} {}", job_id,
+        what == "forgotten" ? "is out of reach, and forgotten until it returns" : what));
+  };
+  RendezvousServer server(host.loop(), Hub(observe), host.junk());
+  host.run({.key = key,
+            .entrance = [&](std::unique_ptr<net::Stream> stream,
+                            std::string_view bytes) { server.serve(std::move(stream), bytes); },
+            .status =
+                [&] {
+                  return "serving " + counted(static_cast<std::int64_t>(server.job_count()), "job");
+                },
+            .metrics =
+                [&] {
+                  return std::vector<Metric>{
+                      {"ddprun_rendezvous_jobs",
+                       "Jobs in the server's memory.",
+                       {{"", server.job_count()}}},
+                      {"ddprun_rendezvous_nodes", "Connected agents.", {{"", server.link_count()}}},
+                      {"ddprun_rendezvous_job_events_total", "What became of jobs.", events}};
+                }});
+  return 0;
+}
+
+}  // namespace ddprun

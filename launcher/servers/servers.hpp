@@ -1,0 +1,12 @@
+#pragma once
+
+// Each runs until it is signalled, and returns the exit code. They throw UsageError.
+
+#include "launcher/cli/command_line.hpp"
+
+namespace ddprun {
+
+int daemon_command(const CommandLine& line);
+int rendezvous_command(const CommandLine& line);
+
+}  // namespace ddprun

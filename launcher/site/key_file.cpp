@@ -1,0 +1,55 @@
+#include "launcher/site/key_file.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <fmt/core.h>
+
+#include "launcher/cli/usage_error.hpp"
+#include "launcher/site/user_file.hpp"
+#include "rendezvous/net/tls.hpp"
+#include "rendezvous/protocol/text.hpp"
+#include "rendezvous/protocol/unique_fd.hpp"
+
+namespace ddprun {
+namespace {
+
+constexpr std::size_t key_bytes = 32;
+
+}  // namespace
+
+std::string read_key_file(const Setting& file) {
+  std::string key = lowercase(trim(as_plain_lines(read_user_file(file))));
+  struct stat status{};
+  if (stat(file.value.c_str(), &status) == 0 && (status.st_mode & (S_IROTH | S_IWOTH)) != 0) {
+    throw UsageError(
+        fmt::format("everyone can read or write the key '{}', and whoever holds it can run "
+                    "programs; make a new "
+                    "one with ddprun keygen, or chmod o-rw it",
+                    file.value));
+  }
+  if (key.size() != 2 * key_bytes || !from_hex(key)) {
+    throw UsageError(
+        fmt::format("'{}' does not hold a key; make one with ddprun keygen", file.value));
+  }
+  net::load_tls();
+  return key;
+}
+
+void write_new_key(const std::string& path) {
+  const std::string line = random_hex(key_bytes) + "\n";
+  const UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  if (!file && errno == EEXIST) {
+    throw UsageError(
+        fmt::format("'{}' exists; a cluster may depend on it, so remove it yourself first", path));
+  }
+  if (file && fchmod(file.get(), 0600) == 0 &&
+      write(file.get(), line.data(), line.size()) == std::ssize(line) && fsync(file.get()) == 0) {
+    return;
+  }
+  const std::string why = error_text(errno);
+  if (file) unlink(path.c_str());
+  throw UsageError(fmt::format("cannot write '{}': {}", path, why));
+}
+
+}  // namespace ddprun

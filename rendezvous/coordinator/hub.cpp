@@ -1,0 +1,146 @@
+#include "rendezvous/coordinator/hub.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "rendezvous/coordinator/admission.hpp"
+#include "rendezvous/protocol/codec.hpp"
+
+namespace ddprun {
+
+Hub::Hub(const std::string& job_id) { open(job_id); }
+
+bool Hub::may_leave() const {
+  const Coordinator& only = jobs_.at(0).coordinator;
+  return only.is_done() || !only.has_ended();
+}
+
+std::vector<coordinator::Action> Hub::step(coordinator::Event event, TimePoint now) {
+  if (!observer_) {
+    step_job(0, std::move(event), now);
+  } else if (const auto* const received = std::get_if<coordinator::Received>(&event)) {
+    if (const std::optional<Serial> serial = route(*received))
+      step_job(*serial, std::move(event), now);
+  } else if (const auto* const foreign = std::get_if<coordinator::ForeignJoin>(&event)) {
+    dismiss(foreign->link, "",
+            Verdict{.causes = {
+                        different_version(protocol::version, foreign->version, foreign->address)}});
+  } else if (const auto* const closed = std::get_if<coordinator::Closed>(&event)) {
+    if (const auto known = by_link_.extract(closed->link); !known.empty()) {
+      jobs_.at(known.mapped()).links.erase(closed->link);
+      step_job(known.mapped(), std::move(event), now);
+    }
+  } else {
+    std::vector<Serial> due;
+    for (auto wake = wakes_.begin(); wake != wakes_.end() && wake->first <= now; ++wake)
+      due.push_back(wake->second);
+    for (const Serial serial : due) step_job(serial, coordinator::Tick{}, now);
+  }
+  return std::exchange(actions_, {});
+}
+
+std::optional<Hub::Serial> Hub::route(const coordinator::Received& received) {
+  const LinkId link = received.link;
+  if (const auto known = by_link_.find(link); known != by_link_.end()) return known->second;
+
+  const std::string& job_id = received.envelope.job_id;
+  const auto* const join = std::get_if<protocol::Join>(&received.envelope.message);
+  if (join == nullptr || is_malformed(*join) || join->is_searching ||
+      job_id.size() > protocol::max_job_id_bytes) {
+    actions_.emplace_back(coordinator::Close{link});
+    return std::nullopt;
+  }
+  if (join->seeking_rival) {
+    dismiss(link, job_id, protocol::Waiting{});  // which tells that node 0 to come here
+    return std::nullopt;
+  }
+
+  Serial serial = 0;
+  if (join->held) {
+    const auto failure =
+        std::ranges::find(failures_, join->held->run, [](auto& each) { return each.first; });
+    if (failure != failures_.end()) {
+      dismiss(link, job_id, failure->second);
+      return std::nullopt;
+    }
+    const auto running = by_run_.find(join->held->run);
+    serial = running != by_run_.end() ? running->second : open(job_id);
+  } else {
+    const auto latest = by_id_.find(job_id);
+    const bool is_open = latest != by_id_.end() && !jobs_.at(latest->second).coordinator.is_over();
+    serial = by_id_[job_id] = is_open ? latest->second : open(job_id);
+  }
+  by_link_[link] = serial;
+  jobs_.at(serial).links.insert(link);
+  return serial;
+}
+
+Hub::Serial Hub::open(const std::string& job_id) {
+  jobs_.try_emplace(next_serial_, Job{Coordinator(job_id, observer_ != nullptr)});
+  return next_serial_++;
+}
+
+void Hub::step_job(Serial serial, coordinator::Event event, TimePoint now) {
+  Job& job = jobs_.at(serial);
+  const bool was_deserted = job.coordinator.is_deserted();
+  for (coordinator::Action& action : job.coordinator.step(std::move(event), now)) {
+    if (auto* const send = std::get_if<coordinator::Send>(&action)) {
+      send->job_id = job.coordinator.job_id();
+      send->attempt = job.coordinator.attempt();
+    } else {
+      by_link_.erase(std::get<coordinator::Close>(action).link);
+      job.links.erase(std::get<coordinator::Close>(action).link);
+    }
+    actions_.push_back(std::move(action));
+  }
+  wakes_.erase({job.wake, serial});
+  job.wake = job.coordinator.next_wake();
+  wakes_.emplace(job.wake, serial);
+  if (!observer_) return;
+
+  observe(serial, job, was_deserted);
+  if (job.coordinator.is_done() || job.coordinator.is_deserted()) close(serial);
+}
+
+// A job of several nodes that runs as soon as its first node speaks was running before.
+void Hub::observe(Serial serial, Job& job, bool is_resuming) {
+  const Coordinator& coordinator = job.coordinator;
+  if (job.run != coordinator.run()) {
+    job.run = coordinator.run();
+    by_run_[job.run] = serial;
+    observer_(coordinator.job_id(), is_resuming ? "resumed" : "started");
+  }
+  if (const std::optional<Verdict>& verdict = coordinator.verdict();
+      verdict && !std::exchange(job.has_ended, true)) {
+    observer_(coordinator.job_id(), verdict->outcome());
+  }
+}
+
+void Hub::close(Serial serial) {
+  const auto entry = jobs_.extract(serial);
+  const Job& job = entry.mapped();
+  const std::optional<Verdict>& verdict = job.coordinator.verdict();
+  for (const LinkId link : job.links) {
+    by_link_.erase(link);
+    actions_.emplace_back(coordinator::Close{link});
+  }
+  wakes_.erase({job.wake, serial});
+  by_run_.erase(job.run);
+  const auto latest = by_id_.find(job.coordinator.job_id());
+  if (latest != by_id_.end() && latest->second == serial) by_id_.erase(latest);
+
+  if (job.run.empty()) return;
+  if (!verdict) {
+    observer_(job.coordinator.job_id(), "forgotten");
+  } else if (!verdict->succeeded()) {
+    if (failures_.size() == remembered_failures) failures_.pop_front();
+    failures_.emplace_back(job.run, *verdict);
+  }
+}
+
+void Hub::dismiss(LinkId link, const std::string& job_id, protocol::Message last_word) {
+  actions_.emplace_back(coordinator::Send{{link}, std::move(last_word), job_id});
+  actions_.emplace_back(coordinator::Close{link});
+}
+
+}  // namespace ddprun

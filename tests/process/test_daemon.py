@@ -1,0 +1,375 @@
+"""Jobs through daemons on loopback. Each daemon takes an inherited list of GPUs at its word."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from harness.paths import DDPRUN, ROOT, WORKERS
+from harness.processes import free_port, wait_until
+
+SHOW = WORKERS / "show_environment.py"
+COUNTER = WORKERS / "signal_counter.py"
+A, B, C = (",".join(f"GPU-{node}{n}" for n in range(4)) for node in "abc")
+TICKER = [
+    "sh",
+    "-c",
+    "i=0; until [ -e go ]; do echo tick $i; i=$((i+1)); sleep 0.01; done; echo last $i",
+]
+
+
+def test_the_headline_command_typed_once(ddprun, lab):
+    lab.add_daemons("", "")
+    job = ddprun.run("--nnodes", 2, "--nproc-per-node", 4, "train", "--generated", "--steps", 20)
+    assert "8 ranks on CPU" in job.stdout and "test accuracy" in job.stdout
+    assert job.stderr.count("job succeeded") == 1
+    assert lab.wait_for_end(job.report["job_id"]) == job.report
+
+
+def test_directory_arguments_environment_and_stdin_travel_but_the_key_does_not(
+    ddprun, lab, tmp_path
+):
+    daemons = lab.add_daemons(A, B)
+    odd = "a 'b' $(c) \udcff"
+    job = ddprun.run(
+        "--nnodes", 2, "--label", "never", SHOW, odd, env={"ODD": odd, "SECRET": "hush-7"}
+    )
+    rows = job.json_lines()
+    assert [row["CUDA_VISIBLE_DEVICES"] for row in rows] == [A] * 4 + [B] * 4
+    assert {(row["argv"][1], row["ODD"], row["PWD"]) for row in rows} == {(odd, odd, str(tmp_path))}
+    key = lab.key.read_text().strip()
+    assert key not in job.stdout + job.stderr + "".join(each.node.stderr for each in daemons)
+    assert "hush-7" not in "".join(
+        file.read_text() for file in tmp_path.glob("state*/jobs/*/job.json")
+    )
+
+    with open(ddprun.script("input", "typed\n")) as source:
+        assert (
+            ddprun.run("--nnodes", 2, "--device", "cpu", "cat", stdin=source).stdout
+            == "[0] typed\n"
+        )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [[], ["--nnodes", 1], ["--nnodes", "1:2", "--standalone"], ["--hosts", "localhost,localhost"]],
+)
+def test_other_jobs_leave_the_daemons_alone(ddprun, lab, flags):
+    daemons = lab.add_daemons("", "")
+    ddprun.run(*flags, "true")
+    ddprun.job("true").agreed(0)
+    assert daemons[0].metric("ddprun_daemon_jobs_started_total") == 0
+
+
+def test_submit_ps_status_logs_and_stop(ddprun, lab, tmp_path):
+    lab.add_daemons(A, B)
+    job = lab.submit("--nnodes", 2, "--nproc-per-node", 2, "--report", "r.json", COUNTER)
+    follower = ddprun.spawn([DDPRUN, "logs", "-f", job])
+    watcher = ddprun.spawn([DDPRUN, "status", job[:5], "--watch"])
+    follower.wait_for("ready", 4)
+
+    assert re.search(
+        rf"^{job} +running +\S+ +\S+ +4 .*signal_counter", ddprun.command("ps").stdout, re.M
+    )
+    workers = lab.status(job)["workers"]
+    assert [(each["rank"], each["gpu"], each["state"]) for each in workers] == [
+        (rank, f"GPU-{gpu}", "running") for rank, gpu in enumerate(["a0", "a1", "b0", "b1"])
+    ]
+    assert workers[3]["last_output"] == f"ready 3 {workers[3]['pid']}"
+    assert re.search(
+        r"^3 +\S+ +GPU-b1 +\d+ +running +ready 3", ddprun.command("status", job).stdout, re.M
+    )
+
+    ddprun.command("stop", job)
+    report = lab.status(job)
+    assert (report["outcome"], report["exit_code"]) == ("stopped", 143)
+    assert report == json.loads((tmp_path / "r.json").read_text())
+    assert json.loads(ddprun.command("ps", "--json").stdout) == [report]
+    assert (follower.wait(), watcher.wait()) == (0, 0)
+    assert follower.stdout.count("saved") == 4
+    assert "root cause" in follower.stderr and "root cause" in watcher.stdout
+    assert re.fullmatch(
+        r"\[2\] ready 2 \d+\n\[2\] rank 2 got SIGTERM\n\[2\] saved 2\n",
+        ddprun.command("logs", job, "--rank", 2).stdout,
+    )
+    assert "had already ended" in ddprun.command("stop", job).stderr
+
+
+def test_a_submitted_job_that_fails(ddprun, lab):
+    first, second = lab.add_daemons("", "")
+    del ddprun.environment["DDPRUN_CONFIG"]
+    flags = ["--hosts", f"{second.address},{first.address}", "--key-file", lab.key]
+    job = lab.submit(*flags, "sh", "-c", "test $RANK = 1 && exit 7; exec sleep 600")
+    watcher = ddprun.command("status", *flags, job, "--watch")
+    assert re.search(r"root cause: rank 1 on .* exited with code 7", watcher.stdout)
+    first.node.wait_for(f"job {job} failed: rank 1")
+
+
+def test_two_jobs_never_get_the_same_gpu(ddprun, lab, tmp_path):
+    daemons = lab.add_daemons(A, B, C)
+    large = lab.submit("--nproc-per-node", 3, *TICKER)
+    pair = lab.submit("--nnodes", 2, "--nproc-per-node", 2, *TICKER)
+    assert [each["gpu"] for each in lab.status(pair)["workers"]] == [
+        "GPU-b0",
+        "GPU-b1",
+        "GPU-c0",
+        "GPU-c1",
+    ]
+    refused = ddprun.run("--nnodes", 3, "--nproc-per-node", 2, "touch", "started", exit_code=125)
+    assert (
+        f"has 1 of 4 GPUs free, and the job needs 2; job {large} holds GPU GPU-a0,GPU-a1,GPU-a2"
+        in refused.verdict
+    )
+
+    racers = [
+        ddprun.spawn([DDPRUN, "submit", "--nnodes", 3, "--nproc-per-node", 1, *TICKER])
+        for _ in range(4)
+    ]
+    assert sorted(racer.wait() for racer in racers) == [0, 125, 125, 125], racers
+    assert all("holds GPU" in racer.stderr for racer in racers if racer.wait())
+    assert daemons[0].metric('ddprun_daemon_gpus{state="free"}') == 0
+    (tmp_path / "go").touch()
+    wait_until(
+        lambda: all(each.metric('ddprun_daemon_gpus{state="free"}') == 4 for each in daemons),
+        "free GPUs",
+    )
+    assert not (tmp_path / "started").exists()
+
+
+def test_a_job_starts_on_all_its_nodes_or_on_none(ddprun, lab, tmp_path):
+    first, second = lab.add_daemons(A, B)
+    lab.wait_for_end(lab.submit("--hosts", second.address, "--rdzv-id", "twice", "true"))
+    refused = ddprun.command(
+        "submit", "--nnodes", 2, "--rdzv-id", "twice", "touch", "started", exit_code=125
+    )
+    assert refused.stdout == "" and f"{second.address} already has a job twice" in refused.verdict
+    assert (
+        "was not found"
+        in ddprun.command("submit", "--nnodes", 2, "./absent", exit_code=127).verdict
+    )
+    assert first.metric("ddprun_daemon_jobs_running") == 0
+    assert not (tmp_path / "started").exists()
+
+
+def test_a_daemon_that_is_down_is_passed_over(ddprun, lab):
+    first, *_ = lab.add_daemons("", "", "")
+    first.kill()
+    assert f"cannot reach the daemon at {first.address}" in ddprun.run("--nnodes", 2, "true").stderr
+    assert (
+        "it needs 3 nodes, but only 2 can take it"
+        in ddprun.run("--nnodes", 3, "true", exit_code=125).verdict
+    )
+    assert "succeeded" in ddprun.command("ps", exit_code=125).stdout
+
+
+def test_a_job_outlives_its_daemons_and_loses_no_output(ddprun, lab, tmp_path):
+    daemons = lab.add_daemons(A, B)
+    job = ddprun.start("--nnodes", 2, "--nproc-per-node", 1, "--rdzv-id", "long", *TICKER)
+    job.wait_for("tick 3$", 2)
+    daemons[0].kill()
+    daemons[1].stop()
+    job.wait_for("lost the daemon", 2)
+    for daemon in daemons:
+        daemon.start()
+        daemon.node.wait_for("job long is still running")
+    job.wait_for("is back", 2)
+    assert lab.status("long")["state"] == "running"
+    assert (
+        "job long holds GPU"
+        in ddprun.run("--nnodes", 2, "--nproc-per-node", 4, "true", exit_code=125).verdict
+    )
+
+    daemons[1].kill()
+    (tmp_path / "go").touch()
+    wait_until(
+        lambda: "verdict" in (daemons[1].jobs / "long/job.json").read_text(), "the job to end"
+    )
+    daemons[1].start()
+    assert job.wait() == 0, job
+    for rank in "01":
+        *ticks, last = re.findall(rf"^\[{rank}\] \w+ (\d+)", job.stdout, re.M)
+        assert ticks == [str(n) for n in range(int(last))]
+
+
+@pytest.mark.parametrize(
+    ("number", "outcome"), [(signal.SIGINT, "stopped"), (signal.SIGKILL, "failed")]
+)
+def test_an_attached_job_ends_with_its_launcher(ddprun, lab, number, outcome):
+    lab.add_daemons("", "")
+    job = ddprun.start("--nnodes", 2, "--rdzv-id", "mine", COUNTER)
+    job.wait_for("ready", 2)
+    job.signal(number)
+    assert job.wait() == (130 if number == signal.SIGINT else -number)
+    assert lab.wait_for_end("mine")["outcome"] == outcome
+
+
+def agent_of(daemon, job):
+    return int(*daemon.node.wait_for(rf"job {job} started for \S+, as pid (\d+)"))
+
+
+def test_a_job_whose_agents_all_died_is_lost_and_frees_its_gpus(ddprun, lab):
+    (daemon,) = lab.add_daemons(A)
+    job = lab.submit(*TICKER)
+    os.kill(agent_of(daemon, job), signal.SIGSTOP)
+    assert lab.status(job)["state"] == "not answering"
+    os.kill(agent_of(daemon, job), signal.SIGKILL)
+    assert lab.wait_for_end(job)["cause"]["kind"] == "node_lost"
+    lab.wait_for_end(lab.submit("--nproc-per-node", 4, "true"))
+
+
+def test_without_daemons_they_show_the_users_own_jobs(ddprun, lab, network):
+    # On a host of its own, so that other tests' jobs are not among them.
+    (host,) = network.add("desk")
+
+    def run(*words, exit_code=0):
+        node = ddprun.spawn([*host.enter, DDPRUN, *words])
+        assert node.wait() == exit_code, node
+        return node.stdout
+
+    foreground = ddprun.job(COUNTER, workers=1, prefix=host.enter)
+    foreground.ready(1)
+    detached = run("submit", *TICKER).strip()
+    jobs = {job["job_id"]: job for job in json.loads(run("ps", "--json"))}
+    (unnamed,) = set(jobs) - {detached}
+    assert [worker["rank"] for worker in jobs[unnamed]["workers"]] == [0, 1]
+    run("logs", unnamed, exit_code=2)
+    run("stop", unnamed)
+    foreground.agreed(143)
+    run("stop", detached)
+    assert run("logs", detached).startswith("tick 0\n")
+    assert list((ddprun.directory / "state/ddprun/desk/jobs").glob("[!.]*")) != []
+
+
+def test_a_log_is_capped_and_says_what_it_lost(ddprun, lab):
+    (daemon,) = lab.add_daemons("")
+    job = lab.submit("sh", "-c", "yes $(seq -s, 200) | head -c 80000000; echo; echo the end")
+    lab.wait_for_end(job)
+    assert 56 << 20 < sum(file.stat().st_size for file in daemon.jobs.glob("*/log.*")) < 65 << 20
+    logs = ddprun.command("logs", job)
+    assert logs.raw["stdout"].endswith(b"the end\n")
+    assert "MiB of output is no longer in the log" in logs.stderr
+    assert ddprun.spawn(["sh", "-c", f"{DDPRUN} logs {job} | head -n 1"]).wait() == 0
+
+
+@pytest.mark.parametrize(
+    "text", ["", "{", '{"version": 2, "job": {}}', "[" * 100000, '{"version": 1, "job": {}}']
+)
+def test_a_damaged_record_is_reported_and_skipped(ddprun, lab, text):
+    (daemon,) = lab.add_daemons("")
+    good, bad = (lab.submit("true") for _ in range(2))
+    lab.wait_for_end(bad)
+    (daemon.jobs / bad / "job.json").write_text(text)
+    daemon.stop()
+    daemon.start()
+    daemon.node.wait_for(f"skipped the record .*{bad}")
+    listing = ddprun.command("ps")
+    assert good in listing.stdout and bad not in listing.stdout
+    assert f"skipped the record {daemon.jobs / bad}" in listing.stderr
+
+
+def test_a_damaged_log_gives_what_it_can(ddprun, lab):
+    (daemon,) = lab.add_daemons("")
+    job = lab.submit("echo", "kept")
+    lab.wait_for_end(job)
+    with open(daemon.jobs / job / "log.0", "ab") as log:
+        log.write(b"junk" * 10)
+    logs = ddprun.command("logs", job)
+    assert logs.stdout == "kept\n" and "log.0 is damaged" in logs.stderr
+
+
+def test_a_state_directory_of_format_1_opens(ddprun, lab):
+    (daemon,) = lab.add_daemons("")
+    shutil.copytree(
+        ROOT / "tests/stored/format-1", daemon.jobs / "stored", copy_function=shutil.copy
+    )
+    os.utime(daemon.jobs / "stored")
+    report = lab.status("stored")
+    assert (report["exit_code"], report["cause"]["summary"]) == (3, "exited with code 3: bad shard")
+    logs = ddprun.command("logs", "stored")
+    assert logs.stdout == "step 1\n" and "bad shard\n" in logs.stderr
+
+
+def test_old_jobs_are_removed_but_never_a_running_one(ddprun, lab, tmp_path):
+    (daemon,) = lab.add_daemons("")
+    running, ended, recent = lab.submit(*TICKER), lab.submit("true"), lab.submit("true")
+    lab.wait_for_end(ended)
+    for job in (running, ended):
+        os.utime(daemon.jobs / job, (0, time.time() - 31 * 86400))
+    latest = lab.submit("true")
+    assert {each.name for each in daemon.jobs.glob("[!.]*")} == {running, recent, latest}
+    (tmp_path / "go").touch()
+
+
+def test_200_jobs_leave_descriptors_and_memory_flat(ddprun, lab):
+    # The sanitizer would otherwise hold on to freed memory.
+    ddprun.environment["ASAN_OPTIONS"] = "quarantine_size_mb=0"
+    (daemon,) = lab.add_daemons("")
+    process = Path(f"/proc/{daemon.node.pid}")
+
+    descriptors = len(list((process / "fd").iterdir()))
+
+    def memory_after(jobs):
+        for _ in range(jobs):
+            lab.submit("true")
+        wait_until(
+            lambda: len(list((process / "fd").iterdir())) == descriptors, "descriptors to close"
+        )
+        return int(re.search(r"RssAnon:\s+(\d+)", (process / "status").read_text())[1])
+
+    # By then it keeps as many jobs as it ever will.
+    settled = memory_after(105)
+    assert memory_after(95) < settled * 1.1
+    assert len(list(daemon.jobs.glob("[!.]*"))) <= 105
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["submit", "--rdzv-id", "../x", "true"], "must be a name of at most 64"),
+        (["submit", "--nnodes", 3, "true"], "--nnodes is 3, but the config names only 1 host"),
+        (["submit", "--node-rank", 0, "true"], "--node-rank is for one node"),
+        (["status", "../../key"], "there is no job '../../key'"),
+        (["logs", ""], "there is no job ''"),
+        (["status"], "write: ddprun status [options] JOB"),
+        (["ps", "--jsn"], "did you mean --json?"),
+        (["ps", "--hosts", "a,a:29600"], "names a:29600 twice"),
+        (["daemon", "--config", os.devnull], "the daemon needs --key-file"),
+        (["daemon", "--state-dir", "/proc/x"], "give another --state-dir"),
+        (["rendezvous", "--listen", "0.0.0.0:1"], "off loopback the server needs --key-file"),
+        (["keygen", "key"], "'key' exists"),
+    ],
+)
+def test_bad_usage(ddprun, lab, words, message):
+    lab.add_daemons("")
+    node = ddprun.command(*words, exit_code=2)
+    assert message in node.stderr and len(node.stderr.splitlines()) == 1
+
+
+def test_the_users_config_is_found_and_an_error_in_it_is_placed(ddprun, tmp_path):
+    config = tmp_path / "ddprun" / "config.json"
+    config.parent.mkdir()
+    config.write_text('{\n"daemons": ["a"],\n}')
+    env = {"DDPRUN_CONFIG": None, "XDG_CONFIG_HOME": tmp_path}
+    assert f"{config}: parse error at line 3" in ddprun.command("ps", env=env, exit_code=2).stderr
+    ddprun.run("true", env=env)
+
+
+def test_a_port_in_use_is_named(ddprun, lab):
+    (daemon,) = lab.add_daemons("")
+    second = ddprun.command("daemon", "--listen", daemon.address, exit_code=125)
+    assert f"by ddprun (pid {daemon.node.pid})" in second.stderr
+
+
+def test_metrics_are_off_by_default(ddprun, lab):
+    server = ddprun.spawn([DDPRUN, "rendezvous", "--listen", f"127.0.0.1:{free_port()}"])
+    server.wait_for("listening on")
+    sockets = {os.readlink(fd)[8:-1] for fd in Path(f"/proc/{server.pid}/fd").iterdir()}
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    assert len([row for row in rows if row[9] in sockets]) == 1
+    server.signal(signal.SIGTERM)
+    assert server.wait() == 0

@@ -1,0 +1,125 @@
+"""The shipped units, under a real systemd on two test hosts."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import cgroups
+from harness.hosts import Network
+from harness.paths import BUILD, DDPRUN
+from harness.processes import wait_until
+from harness.systemd import Systemd
+
+WAITER = "echo ready as $(id -un); until [ -e go ]; do sleep 0.02; done; [ $RANK != 3 ] || exit 7; exec sleep 600"
+
+
+@pytest.fixture
+def prefix(tmp_path):
+    subprocess.run(
+        ["cmake", "--install", BUILD, "--prefix", tmp_path / "usr"], check=True, capture_output=True
+    )
+    return tmp_path / "usr"
+
+
+@pytest.fixture
+def nodes(prefix, need):
+    need(os.geteuid() == 0 and cgroups.own_cgroup(""), "systemd needs root and cgroup v2")
+    with tempfile.TemporaryDirectory() as name:
+        directory = Path(name)
+        directory.chmod(0o755)
+        network = Network(directory, as_root=True)
+        hosts = network.add("gpu01", "gpu02")
+        for host in hosts:
+            host.know_names(*(f"{each.ip_address} {each.name}" for each in hosts))
+        machines = [Systemd(host, prefix, directory) for host in hosts]
+        subprocess.run([DDPRUN, "keygen", directory / "key"], check=True)
+        for machine in machines:
+            machine.directory = directory
+            machine.write("ddprun/config.json", '{"daemons": ["gpu[01-02]"], "key_file": "key"}')
+            machine.run("install", "-m", "640", "-g", "ddprun", "key", "/etc/ddprun/key")
+        yield machines
+        for machine in machines:
+            machine.close()
+        network.close()
+
+
+def test_from_submit_to_verdict_with_the_daemons_killed_mid_run(nodes):
+    first, second = nodes
+    for node in nodes:
+        node.run("systemctl", "start", "ddprun-daemon")
+    assert first.show("ddprun-daemon", "StatusText") == "0 jobs running; 0 of 0 GPUs free"
+    job = second.run("ddprun", "submit", "--nnodes", 2, "--nproc-per-node", 2, "sh", "-c", WAITER)
+    wait_until(
+        lambda: first.run("ddprun", "logs", job).count("ready as ddprun") == 4, "the workers"
+    )
+    wait_until(
+        lambda: first.show("ddprun-daemon", "StatusText").startswith("1 job running"), "the status"
+    )
+
+    killed = first.show("ddprun-daemon", "MainPID")
+    first.run("sh", "-c", f"kill -KILL {killed}")
+    second.run("systemctl", "restart", "ddprun-daemon")
+    wait_until(lambda: first.journal().count("listening on") == 2, "systemd to restart it")
+    assert f"job {job} is still running" in first.journal("--priority=6..6")
+    assert json.loads(second.run("ddprun", "status", job, "--json"))["state"] == "running"
+
+    (first.directory / "go").touch()
+    assert "root cause: rank 3 on gpu02" in first.run("ddprun", "status", job, "--watch")
+    assert json.loads(first.run("ddprun", "status", job, "--json"))["exit_code"] == 7
+    assert "test accuracy" in first.run(
+        "ddprun", "--nnodes", 2, "train", "--generated", "--steps", 5
+    )
+
+
+def test_stopping_a_job_unit_is_a_clean_stop_on_every_node(nodes):
+    (nodes[0].directory / "job.sh").write_text(
+        "trap 'echo saved; exit' TERM; echo ready $NOTIFY_SOCKET.; while :; do sleep 0.1; done"
+    )
+    nodes[0].run("systemctl", "start", "ddprun-rendezvous")
+    for node in nodes:
+        arguments = "--nnodes 2 --rdzv-endpoint gpu01:29400 --key-file /etc/ddprun/key sh job.sh"
+        node.write("ddprun/jobs/demo.env", f"DIRECTORY={node.directory}\nARGUMENTS={arguments}\n")
+        node.run("systemctl", "start", "ddprun-job@demo")
+    for node in nodes:
+        wait_until(lambda node=node: "ready ." in node.journal(), "the worker")
+        assert " of 2 " in node.show("ddprun-job@demo", "StatusText")
+    nodes[1].run("systemctl", "stop", "ddprun-job@demo")
+    for node in nodes:
+        wait_until(lambda node=node: "root cause" in node.journal(), "the verdict")
+        wait_until(
+            lambda node=node: node.show("ddprun-job@demo", "ActiveState") == "inactive", "its end"
+        )
+        assert node.show("ddprun-job@demo", "Result") == "success"
+        assert "saved" in node.journal()
+    assert "job demo stopped" in nodes[0].journal()
+
+
+def test_the_watchdog_is_fed_and_restarts_a_daemon_that_hangs(nodes):
+    node = nodes[0]
+    node.write(
+        "units/ddprun-daemon.service.d/quick.conf",
+        "[Service]\nWatchdogSec=1\nWatchdogSignal=SIGKILL\n",
+    )
+    node.run("systemctl", "daemon-reload")
+    node.run("systemctl", "start", "ddprun-daemon")
+    times = set()
+    wait_until(
+        lambda: (
+            times.add(node.show("ddprun-daemon", "WatchdogTimestampMonotonic")) or len(times) > 5
+        ),
+        "feeding",
+    )
+    assert node.show("ddprun-daemon", "NRestarts") == "0"
+    node.run("sh", "-c", f"kill -STOP {node.show('ddprun-daemon', 'MainPID')}")
+    wait_until(lambda: node.show("ddprun-daemon", "NRestarts") == "1", "the restart")
+
+
+def test_systemd_analyze_finds_nothing_in_the_units(nodes):
+    for scope, names in (("system", ["daemon", "rendezvous", "job@demo"]), ("user", ["daemon"])):
+        units = [f"/usr/lib/systemd/{scope}/ddprun-{name}.service" for name in names]
+        verify = f"XDG_RUNTIME_DIR=/run HOME=/tmp systemd-analyze --{scope} --man=no verify {' '.join(units)} 2>&1"
+        assert nodes[0].run("sh", "-c", verify) == ""
