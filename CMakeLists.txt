@@ -7,6 +7,7 @@ option(DDPRUN_CUDA "Build the NCCL back end where a CUDA toolkit is found" ON)
 option(DDPRUN_WORKER_RUNTIME "Build the worker runtime and the bundled programs" ON)
 option(DDPRUN_SELF_CONTAINED "Link the launcher against nothing but glibc" OFF)
 option(DDPRUN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(CMAKE_UNITY_BUILD "Compile each folder as one unit" ON)
 option(DDPRUN_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -227,7 +227,7 @@ class Agent {
     const protocol::Assignment& node = workers_.plan().assignment;
     const std::optional<int> reader = config_.output.stdin_rank;
     state_ = "running";
-    if (tether_) console_.tell_launcher(tether::Started{});
+    if (tether_) console_.tell_launcher(tether::Started{node.world_size});
     if (tether_ && reader >= node.first_rank && reader < node.first_rank + node.workers) {
       tether_->ask_for_input();
     }

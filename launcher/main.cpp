@@ -30,9 +30,13 @@ void open_standard_streams() {
 
 int run_through_srun(const std::vector<std::string>& words) {
   const auto divide = std::ranges::find(words, "--");
-  if (divide == words.end()) {
-    throw UsageError("write: ddprun-srun [srun options] -- [ddprun options] PROGRAM [ARGS...]");
+  const std::string usage = "ddprun-srun [srun options] -- [ddprun options] PROGRAM [ARGS...]";
+  if (words.size() == 2 && (words.back() == "--help" || words.back() == "-h")) {
+    return print(
+        "Usage: " + usage +
+        "\n\nStarts one ddprun on each node through srun, inside or outside an allocation.\n");
   }
+  if (divide == words.end()) throw UsageError("write: " + usage);
   const std::vector<std::string> own(divide + 1, words.end());
   const CommandLine line = parse_command_line(own, environment_variable);
   if (!line.subcommand->starts_job())

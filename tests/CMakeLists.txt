@@ -21,6 +21,7 @@ endfunction()
 
 ddprun_add_test(unit_tests
   unit/cli_test.cpp
+  unit/conductor_test.cpp
   unit/coordinator_test.cpp
   unit/devices_test.cpp
   unit/evidence_test.cpp

@@ -72,8 +72,8 @@ Writer::Handlers Console::handlers() {
   return {.on_room = [this] { on_room_(); },
           .on_error =
               [this](const std::string& name, int error) {
-                if (error == EPIPE && on_closed_pipe_) {
-                  on_closed_pipe_();
+                if (on_failed_write_) {
+                  on_failed_write_(error);
                   return;
                 }
                 // A full disk breaks every log file, and is said once.

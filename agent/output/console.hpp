@@ -48,7 +48,9 @@ class Console {
   bool is_full(StandardStream stream) const { return outlet(stream).writer.is_full(); }
   bool logs_are_full() const { return logs_.is_full(); }
   // Instead of saying so and going on.
-  void on_closed_pipe(net::Callback callback) { on_closed_pipe_ = std::move(callback); }
+  void on_failed_write(std::function<void(int error)> callback) {
+    on_failed_write_ = std::move(callback);
+  }
   void on_room(net::Callback callback) { on_room_ = std::move(callback); }
 
   // Calls back when all is written, giving up on any place that takes nothing for `patience`.
@@ -77,7 +79,7 @@ class Console {
   bool is_tethered_ = false;
   std::optional<JobLog> job_log_;
   net::Callback on_room_ = [] {};
-  net::Callback on_closed_pipe_;
+  std::function<void(int)> on_failed_write_;
   std::array<std::shared_ptr<Outlet>, 2> outlets_;  // the same twice, if they lead to one place
   Writer logs_;
   bool logs_have_failed_ = false;

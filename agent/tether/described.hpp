@@ -18,6 +18,7 @@ BOOST_DESCRIBE_STRUCT(Server, (), (port, addresses))
 BOOST_DESCRIBE_STRUCT(Order, (),
                       (directory, settings, program, environment, secret, on_one_machine, server,
                        reached_at, display))
+BOOST_DESCRIBE_STRUCT(Started, (), (world_size))
 BOOST_DESCRIBE_STRUCT(Signal, (), (signal))
 BOOST_DESCRIBE_STRUCT(Input, (), (bytes))
 BOOST_DESCRIBE_STRUCT(Abort, (), (cause, unless_started))

@@ -67,7 +67,9 @@ struct Query {};  // answered by NodeStatus
 
 // From the agent.
 
-struct Started {};
+struct Started {
+  int world_size = 0;
+};
 
 struct WantsInput {};
 

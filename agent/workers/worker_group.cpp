@@ -101,7 +101,8 @@ void WorkerGroup::spawn_all(const LogFiles& logs) {
           "give --log-dir a directory that can be written");
     return;
   }
-  if (!logs.directory.empty()) console_.say("logs are in " + logs.directory);
+  if (!logs.directory.empty())
+    console_.say("logs are in " + logs.directory + (config_.voice ? " on " + config_.host : ""));
   examiner_.begin_watching();
 
   for (Worker& worker : workers_) {

@@ -41,7 +41,7 @@ class JobFinder {
         if (const auto* const note = std::get_if<service::Note>(&message))
           say_once("on " + daemons_[at].name() + ", " + note->text);
         if (auto* const job = std::get_if<service::Job>(&message)) {
-          holders_[shown_id(job->record.status)].insert(at);
+          holders_[{job->record.status.job_id, job->record.identity()}].insert(at);
           parts.push_back(std::move(*job));
         }
       }
@@ -49,28 +49,45 @@ class JobFinder {
     return group_jobs(std::move(parts));
   }
 
-  std::optional<JobView> exactly(const std::string& id) {
-    std::vector<JobView> jobs = all(id);
-    const auto job = std::ranges::find(jobs, id, &JobView::id);
-    return job == jobs.end() ? std::nullopt : std::optional(std::move(*job));
+  // Nodes that were started by hand have no identity until they have met.
+  std::optional<JobView> again(const JobView& earlier) {
+    for (JobView& job : all(earlier.first().job_id)) {
+      const bool is_same = job.identity() == earlier.identity() || earlier.identity().empty();
+      if (is_same && job.first().job_id == earlier.first().job_id) return std::move(job);
+    }
+    return std::nullopt;
   }
 
-  // By its id, or by a unique beginning of that.
-  JobView one(const std::string& name) {
+  // Of several with this id, the one that runs, or else the latest that ran.
+  JobView one(const std::string& name, bool may_abbreviate = true) {
     std::vector<JobView> jobs = all(name);
-    if (const auto exact = std::ranges::find(jobs, name, &JobView::id); exact != jobs.end())
-      return *exact;
-    if (jobs.size() == 1 && !name.empty()) return jobs.front();
-    if (!is_complete_)
+    std::erase_if(jobs,
+                  [&](const JobView& job) { return name.empty() || !job.id.starts_with(name); });
+    const auto standing = [&](const JobView& job) {
+      return std::tuple(job.id == name, !job.verdict, !job.nodes.front().record.never_started(),
+                        job.first().began);
+    };
+    const auto best = std::ranges::max_element(jobs, {}, standing);
+    const bool is_contested = std::ranges::any_of(
+        jobs, [&](const JobView& job) { return job.first().job_id == name && job.id != name; });
+    if (best != jobs.end() &&
+        ((best->id == name && !is_contested) || (may_abbreviate && jobs.size() == 1)))
+      return *best;
+    if (!is_complete_ && jobs.empty())
       throw std::runtime_error(fmt::format("no daemon that answered has a job {}", name));
-    throw UsageError(fmt::format("{} '{}'; ddprun ps lists them",
-                                 jobs.empty() ? "there is no job" : "several jobs begin with",
-                                 name));
+    if (jobs.empty())
+      throw UsageError(fmt::format("there is no job '{}'; ddprun ps lists them", name));
+    std::vector<std::string> ids;
+    ids.reserve(jobs.size());
+    for (const JobView& job : jobs) ids.push_back(job.id);
+    throw UsageError(
+        fmt::format("'{}' could mean {}; write the id in full", name, join(ids, ", ")));
   }
 
   std::vector<Daemon> holders_of(const JobView& job) {
     std::vector<Daemon> found;
-    for (const std::size_t at : holders_[job.id]) found.push_back(daemons_[at]);
+    for (const std::size_t at : holders_[{job.first().job_id, job.identity()}])
+      found.push_back(daemons_[at]);
     return found;
   }
 
@@ -82,7 +99,7 @@ class JobFinder {
   }
 
   std::vector<Daemon> daemons_;
-  std::map<std::string, std::set<std::size_t>> holders_;
+  std::map<std::pair<std::string, std::string>, std::set<std::size_t>> holders_;
   std::set<std::string> said_;
   bool is_complete_ = true;
 };
@@ -100,8 +117,12 @@ class LogReader {
                                 [this](const std::string& problem) { on_end(problem); }});
     }
     console_.on_room([this] { hold(false); });
-    // As under `| head`.
-    console_.on_closed_pipe([this] { loop_.stop(); });
+    console_.on_failed_write([this](int error) {
+      // A reader such as `head` has had enough.
+      is_whole_ = is_whole_ && error == EPIPE;
+      if (error != EPIPE) remark("cannot write the log: " + error_text(error));
+      loop_.stop();
+    });
   }
 
   bool run() {
@@ -160,7 +181,7 @@ int status_command(const CommandLine& line) {
     }
     if (!line.is_on("watch") || job.verdict) return 0;
     std::this_thread::sleep_for(1s);
-    std::optional<JobView> latest = finder.exactly(job.id);
+    std::optional<JobView> latest = finder.again(job);
     if (!latest && finder.is_complete()) return print("the job has ended\n");
     if (latest) job = std::move(*latest);
   }
@@ -172,6 +193,7 @@ int logs_command(const CommandLine& line) {
     rank = read_integer(*setting, 0, std::numeric_limits<int>::max());
   JobFinder finder(line);
   const JobView job = finder.one(line.program.front());
+  const bool was_complete = finder.is_complete();
   if (!job.nodes.front().has_log) {
     throw UsageError(fmt::format(
         "job {} runs in the foreground and keeps no log; a job from ddprun submit does", job.id));
@@ -179,29 +201,33 @@ int logs_command(const CommandLine& line) {
   if (job.first().world_size > 0 && rank >= job.first().world_size) {
     throw UsageError(fmt::format("job {} has ranks 0 to {}", job.id, job.first().world_size - 1));
   }
-  const bool is_whole = LogReader(finder.holders_of(job),
-                                  {.job_id = job.id, .to_the_end = line.is_on("follow")}, rank)
-                            .run();
-  if (const std::optional<JobView> latest = finder.exactly(job.id); latest && latest->verdict) {
+  const bool is_whole =
+      LogReader(finder.holders_of(job),
+                {.job_id = job.first().job_id, .to_the_end = line.is_on("follow")}, rank)
+          .run();
+  if (const std::optional<JobView> latest = finder.again(job); latest && latest->verdict) {
     std::fputs(verdict_text(*latest->verdict).c_str(), stderr);
   }
-  return is_whole ? 0 : exit_code::infrastructure;
+  return is_whole && (was_complete || std::ssize(job.nodes) == job.first().nodes)
+             ? 0
+             : exit_code::infrastructure;
 }
 
 int stop_command(const CommandLine& line) {
   JobFinder finder(line);
-  const JobView job = finder.one(line.program.front());
+  const JobView job = finder.one(line.program.front(), false);
   if (job.verdict) {
     remark(fmt::format("job {} had already ended: it {}", job.id, job.verdict->outcome()));
     return 0;
   }
-  for (const DaemonAnswers& answers : ask_daemons(finder.holders_of(job), service::Stop{job.id})) {
+  for (const DaemonAnswers& answers :
+       ask_daemons(finder.holders_of(job), service::Stop{job.first().job_id, job.identity()})) {
     if (!answers.problem.empty()) remark(answers.problem);
   }
   // The job's own timeouts end this wait, unless its agents are frozen.
   TimePoint reminder = Clock::now() + 1s;
   for (Duration pause = 5ms;; pause = std::min<Duration>(2 * pause, 500ms)) {
-    const std::optional<JobView> latest = finder.exactly(job.id);
+    const std::optional<JobView> latest = finder.again(job);
     if (!latest && !finder.is_complete()) return exit_code::infrastructure;
     if (!latest || latest->verdict) break;
     if (latest->state() == "not answering")

@@ -71,15 +71,32 @@ bool can_do_without_srun(const SlurmJob& job) {
          (job.is_shell_in_step || !find_on_path("srun", environment_variable("PATH")));
 }
 
-int fan_out(const CommandLine& line, const FanOut& plan) {
-  return line.is_on("dry-run") ? print(dry_run_of_hosts(line, plan.run, plan.cast.hosts))
+std::vector<std::string> describe_nodes(const FanOut& plan) {
+  std::vector<std::string> nodes = plan.cast.hosts;
+  for (std::size_t node = 0; node < nodes.size(); ++node) {
+    for (const tether::GivenSetting& own : plan.nodes[node].settings) {
+      if (own.flag != "node-rank") nodes[node] += fmt::format(" --{} {}", own.flag, own.value.text);
+    }
+  }
+  return nodes;
+}
+
+std::optional<int> fan_out(const CommandLine& line, const FanOut& plan) {
+  return line.is_on("dry-run") ? print(dry_run_of_hosts(line, plan.run, describe_nodes(plan)))
                                : run_fan_out(plan);
 }
 
-int run_through_daemons(CommandLine& line, const SiteConfig& config,
+int run_through_daemons(const CommandLine& line, const SiteConfig& config,
                         const Installation& installation, bool detaches) {
   try {
-    return fan_out(line, plan_daemons(line, config, installation, detaches));
+    // Each race that is lost was won by another job, so a crowd of them comes to an end.
+    for (int races = 1;; ++races) {
+      constexpr int most_races = 16;
+      CommandLine attempt = line;
+      FanOut plan = plan_daemons(attempt, config, installation, detaches);
+      plan.may_try_again = races < most_races;
+      if (const std::optional<int> code = fan_out(attempt, plan)) return *code;
+    }
   } catch (const NoNodes& shortage) {
     const Verdict verdict{.causes = {{.kind = CauseKind::spawn,
                                       .exit_code = exit_code::infrastructure,
@@ -107,21 +124,32 @@ int run_command(CommandLine line, const std::vector<std::string>& words,
   apply_variables(line.variables);
   const Installation installation = find_installation();
 
+  const std::optional<SlurmJob> slurm = find_slurm_job();
   const bool submits = line.subcommand->name == "submit";
   if (srun_options && (submits || names_hosts(line))) {
     throw UsageError("Slurm chooses the hosts; give srun --nodelist, or use sbatch to detach");
   }
   if (submits) return run_through_daemons(line, load_config(line), installation, true);
-  if (names_hosts(line)) return fan_out(line, plan_hosts(line, installation));
+  if (names_hosts(line)) {
+    if (slurm && slurm->step && (slurm->step->hosts.size() > 1 || slurm->step->tasks_here > 1)) {
+      throw UsageError(
+          "under srun, each task would start the whole job; drop --hosts, or drop srun");
+    }
+    return fan_out(line, plan_hosts(line, installation)).value_or(exit_code::infrastructure);
+  }
 
-  const std::optional<SlurmJob> slurm = find_slurm_job();
   if (srun_options || (slurm && needs_srun(line, *slurm))) {
+    if (!srun_options && slurm->parts > 1) {
+      throw UsageError(
+          fmt::format("this Slurm job has {} parts; start it as: srun --het-group=0-{} ddprun ...",
+                      slurm->parts, slurm->parts - 1));
+    }
     const SrunCall call =
         plan_srun(slurm, nodes_for_srun(line, slurm),
                   srun_options.value_or(std::vector<std::string>()), environment_variable);
     if (srun_options || !can_do_without_srun(*slurm)) {
       const FanOut plan = plan_through_srun(line, installation, slurm, call, words);
-      if (!line.is_on("dry-run")) return run_fan_out(plan);
+      if (!line.is_on("dry-run")) return run_fan_out(plan).value_or(exit_code::infrastructure);
       return print(fmt::format("ddprun: would run: {}\n",
                                shell_words(srun_words(call, installation, words))));
     }

@@ -110,15 +110,17 @@ void DaemonLink::fail(const std::string& reason) {
   on_broken(reason);
 }
 
-std::vector<DaemonAnswers> ask_daemons(const std::vector<Daemon>& daemons,
-                                       const service::Message& request) {
+std::vector<DaemonAnswers> ask_daemons(
+    const std::vector<Daemon>& daemons, const service::Message& request, Duration timeout,
+    const std::function<bool(const std::vector<DaemonAnswers>&)>& suffices) {
   net::EventLoop loop;
   std::vector<DaemonAnswers> answers(daemons.size());
   std::map<std::size_t, DaemonLink> links;
   const auto close = [&](std::size_t index, const std::string& problem) {
     answers[index].problem = problem;
+    answers[index].is_over = true;
     links.erase(index);
-    if (links.empty()) loop.stop();
+    if (links.empty() || (suffices && suffices(answers))) loop.stop();
   };
   const auto give_up = [&](std::size_t index, const std::string& reason) {
     close(index, fmt::format("cannot reach the daemon at {}: {}", daemons[index].name(), reason));
@@ -137,8 +139,9 @@ std::vector<DaemonAnswers> ask_daemons(const std::vector<Daemon>& daemons,
                                            }});
   }
   net::Timer deadline(loop);
-  deadline.after(2 * answer_timeout, [&] {
-    while (!links.empty()) give_up(links.begin()->first, "it did not finish its answer");
+  deadline.after(timeout, [&] {
+    while (!links.empty())
+      give_up(links.begin()->first, "no answer within " + duration_text(timeout));
   });
   if (!links.empty()) loop.run();
   return answers;

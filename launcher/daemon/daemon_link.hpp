@@ -58,10 +58,12 @@ class DaemonLink {
 struct DaemonAnswers {
   std::vector<service::Message> messages;
   std::string problem;  // a sentence that names the daemon; empty if it answered in full
+  bool is_over = false;
 };
 
-// Asks all at once, and blocks until each has answered or had its time.
-std::vector<DaemonAnswers> ask_daemons(const std::vector<Daemon>& daemons,
-                                       const service::Message& request);
+// Asks all at once, and blocks until each has answered or had its time, or until `suffices`.
+std::vector<DaemonAnswers> ask_daemons(
+    const std::vector<Daemon>& daemons, const service::Message& request, Duration timeout = 10s,
+    const std::function<bool(const std::vector<DaemonAnswers>&)>& suffices = nullptr);
 
 }  // namespace ddprun

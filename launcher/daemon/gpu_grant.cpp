@@ -51,7 +51,7 @@ GpuGrant grant_gpus(const std::vector<service::GpuSlot>& slots,
                                     counted(std::ssize(usable), "GPU"),
                                     request.allowed ? " within CUDA_VISIBLE_DEVICES" : "", needed);
   for (const auto& [holder, entries] : by_holder) {
-    refusal += fmt::format("; job {} holds GPU {}", holder, join(entries, ","));
+    refusal += fmt::format("; job {}{}{}", holder, gpus_are_held, join(entries, ","));
   }
   return {.refusal = refusal};
 }

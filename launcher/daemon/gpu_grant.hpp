@@ -6,6 +6,9 @@
 
 namespace ddprun {
 
+// Part of every refusal that is due to another job.
+inline constexpr std::string_view gpus_are_held = " holds GPU ";
+
 struct GpuGrant {
   std::vector<service::GpuSlot> gpus;
   std::string refusal;  // completes "gpu01 ..."

@@ -8,24 +8,19 @@
 #include "agent/tether/job_log.hpp"
 #include "launcher/daemon/job_listing.hpp"
 #include "launcher/daemon/job_starter.hpp"
-#include "rendezvous/net/address.hpp"
 #include "rendezvous/protocol/messages.hpp"
+#include "rendezvous/protocol/timing.hpp"
 #include "rendezvous/verdict/causes.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
 namespace ddprun {
 
-std::string shown_id(const tether::NodeStatus& status) {
-  constexpr std::size_t distinct = 6;
-  return status.job_id == "none" && !status.run.empty() ? "none-" + status.run.substr(0, distinct)
-                                                        : status.job_id;
-}
-
 // One connection, and its one request.
 class JobService::Session {
  public:
   Session(JobService& service, std::unique_ptr<net::Stream> stream, net::Callback on_over)
-      : loop_(service.loop_),
+      : service_(service),
+        loop_(service.loop_),
         setup_(service.setup_),
         stream_(std::move(stream)),
         on_over_(std::move(on_over)),
@@ -35,6 +30,8 @@ class JobService::Session {
                    .on_closed = [this](const std::string&) { lose_client("it was closed"); }});
     heartbeat_.after(tether::heartbeat_interval, [this] { beat(); });
   }
+
+  bool holds(const std::string& id) const { return stream_ && is_bound() && follow_.job_id == id; }
 
   void on_data(std::string_view bytes) {
     silent_beats_ = 0;
@@ -60,7 +57,6 @@ class JobService::Session {
   }
 
  private:
-  static constexpr Duration longest_silence = protocol::Timeouts().node;
   static constexpr Duration shortest_poll = 2ms;
   static constexpr Duration longest_poll = 100ms;
 
@@ -76,9 +72,11 @@ class JobService::Session {
   }
 
   void answer(const service::Stop& stop) {
-    find_jobs(stop.job_id, [this, id = stop.job_id](const std::vector<service::Job>& jobs) {
+    find_jobs(stop.job_id, [this, stop](const std::vector<service::Job>& jobs) {
       for (const service::Job& job : jobs) {
-        if (!job.is_running || shown_id(job.record.status) != id) continue;
+        if (!job.is_running || job.record.status.job_id != stop.job_id ||
+            job.record.identity() != stop.launch)
+          continue;
         tell_agent(loop_, job.record.control_socket, tether::Signal{SIGTERM});
       }
     });
@@ -106,15 +104,21 @@ class JobService::Session {
     throw protocol::ProtocolError("it is an answer");
   }
 
+  static bool is_meant(const std::string& id, const std::string& name) {
+    return id.starts_with(name) || name.starts_with(id);
+  }
+
   void find_jobs(const std::string& prefix, const JobListing::Done& use) {
     std::vector<service::Job> jobs;
     for (const std::string& id : setup_.store.ids()) {
-      if (!id.starts_with(prefix)) continue;
+      if (!is_meant(id, prefix)) continue;
       JobStore::Entry entry = setup_.store.read(id);
       if (entry.record) {
         jobs.push_back({std::move(*entry.record), entry.is_running});
       } else {
         send(service::Note{entry.damage});
+        if (entry.is_running)
+          jobs.push_back({{.control_socket = setup_.store.control_socket_of(id)}, true});
       }
     }
     for (std::string& socket :
@@ -123,8 +127,7 @@ class JobService::Session {
           {.record = {.control_socket = std::move(socket)}, .is_running = true, .has_log = false});
     }
     listing_.emplace(loop_, std::move(jobs), [this, prefix, use](std::vector<service::Job> found) {
-      std::erase_if(found,
-                    [&](auto& job) { return !shown_id(job.record.status).starts_with(prefix); });
+      std::erase_if(found, [&](auto& job) { return !is_meant(job.record.status.job_id, prefix); });
       use(std::move(found));
       finish("");
     });
@@ -161,6 +164,8 @@ class JobService::Session {
   }
 
   void beat() {
+    const Duration longest_silence =
+        (is_bound() ? record_.launcher_timeout : std::nullopt).value_or(protocol::Timeouts().node);
     if (++silent_beats_ * tether::heartbeat_interval >= longest_silence) {
       lose_client("it was silent for " + duration_text(longest_silence));
       return;
@@ -174,16 +179,23 @@ class JobService::Session {
   // The client hangs up when it has read this.
   void finish(const std::string& refusal) { send(service::Done{refusal}); }
 
+  // A launcher whose connection was reset dials again at once, and keeps its job.
   void lose_client(const std::string& how) {
-    if (follow_.bond != service::Follow::Bond::none) {
-      tell_agent(loop_, record_.control_socket,
-                 tether::Abort{lost_launcher_cause(record_.status.node_rank, net::host_name(), how),
-                               follow_.bond == service::Follow::Bond::until_started});
-    }
-    const net::Callback on_over = on_over_;
-    on_over();
+    stream_.reset();
+    listing_.reset();
+    poll_.cancel();
+    heartbeat_.after(is_bound() ? timing::reconnect : 0s, [this, how] {
+      if (is_bound())
+        service_.end_unless_attached(record_, how,
+                                     follow_.bond == service::Follow::Bond::until_started);
+      const net::Callback on_over = on_over_;
+      on_over();
+    });
   }
 
+  bool is_bound() const { return follow_.bond != service::Follow::Bond::none; }
+
+  const JobService& service_;
   net::EventLoop& loop_;
   const Setup& setup_;
   std::unique_ptr<net::Stream> stream_;
@@ -209,6 +221,27 @@ void JobService::serve(std::unique_ptr<net::Stream> stream, std::string_view fir
   *session = std::make_unique<Session>(*this, std::move(stream),
                                        [this, session] { sessions_.erase(session); });
   (*session)->on_data(first_bytes);
+}
+
+void JobService::await_launchers() {
+  for (const std::string& id : setup_.store.ids()) {
+    const JobStore::Entry entry = setup_.store.read(id);
+    if (!entry.is_running || !entry.record || !entry.record->launcher_timeout) continue;
+    awaited_.emplace_back(loop_).after(
+        *entry.record->launcher_timeout, [this, record = *entry.record] {
+          end_unless_attached(record, "it did not come back to the restarted daemon", false);
+        });
+  }
+}
+
+void JobService::end_unless_attached(const service::Record& record, const std::string& how,
+                                     bool unless_started) const {
+  const tether::NodeStatus& job = record.status;
+  if (std::ranges::any_of(sessions_,
+                          [&](const auto& session) { return session->holds(job.job_id); }))
+    return;
+  tell_agent(loop_, record.control_socket,
+             tether::Abort{lost_launcher_cause(job.node_rank, job.host, how), unless_started});
 }
 
 std::size_t JobService::session_count() const { return sessions_.size(); }

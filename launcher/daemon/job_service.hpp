@@ -31,15 +31,19 @@ class JobService {
   void serve(std::unique_ptr<net::Stream> stream, std::string_view first_bytes);
   std::size_t session_count() const;
 
+  // After a restart: ends each attached job whose launcher does not come back in time.
+  void await_launchers();
+
  private:
   class Session;
+
+  void end_unless_attached(const service::Record& record, const std::string& how,
+                           bool unless_started) const;
 
   net::EventLoop& loop_;
   Setup setup_;
   std::list<std::unique_ptr<Session>> sessions_;
+  std::list<net::Timer> awaited_;
 };
-
-// How a job that hand-started nodes left unnamed is called in `ddprun ps`.
-std::string shown_id(const tether::NodeStatus& status);
 
 }  // namespace ddprun

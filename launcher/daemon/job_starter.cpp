@@ -60,6 +60,10 @@ int start_job(const JobStore& store, const VisibleGpus& gpus, const std::string&
   if (!is_job_name(id)) throw std::runtime_error("cannot use that job id as a file's name");
   const UniqueFd exclusive = store.lock();
   store.prune();
+  if (store.has(id) && !store.is_running(id) &&
+      store.read(id).record.value_or(service::Record{}).never_started()) {
+    store.remove(id);
+  }
   if (store.has(id)) {
     throw std::runtime_error(
         fmt::format("already has a job {}; give another --rdzv-id, or none", id));
@@ -76,7 +80,11 @@ int start_job(const JobStore& store, const VisibleGpus& gpus, const std::string&
                                     .command = printable(request.command),
                                     .began = std::time(nullptr)},
                          .user = printable(request.user, 64),
-                         .control_socket = "ddprun-recorded-" + random_hex(16)};
+                         .control_socket = "ddprun-recorded-" + random_hex(16),
+                         .launch = printable(request.launch, 64)};
+  if (request.follow.bond == service::Follow::Bond::for_life) {
+    record.launcher_timeout = std::max(request.launcher_timeout, 3 * tether::heartbeat_interval);
+  }
   for (const service::GpuSlot& slot : grant.gpus) record.gpus.push_back(slot.identity);
 
   // It listens before the agent exists, so nothing that is sent to the agent can be too early.

@@ -19,6 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* record_name = "/job.json";
+constexpr const char* socket_name = "/socket";
 constexpr const char* lock_name = "/stderr";
 
 }  // namespace
@@ -61,6 +62,7 @@ UniqueFd JobStore::create(const service::Record& record) const {
   UniqueFd file(open((draft + lock_name).c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
   std::string problem =
       file && flock(file.get(), LOCK_EX) == 0 ? save_record(draft, record) : error_text(errno);
+  fs::create_symlink(record.control_socket, draft + socket_name, ignored);
   if (problem.empty() && std::rename(draft.c_str(), target.c_str()) != 0)
     problem = error_text(errno);
   if (!problem.empty())
@@ -108,6 +110,16 @@ std::string JobStore::directory_of(const std::string& id) const {
   return jobs_ + "/" + id;
 }
 
+std::string JobStore::control_socket_of(const std::string& id) const {
+  std::error_code ignored;
+  return fs::read_symlink(directory_of(id) + socket_name, ignored);
+}
+
+void JobStore::remove(const std::string& id) const {
+  std::error_code ignored;
+  fs::remove_all(directory_of(id), ignored);
+}
+
 void JobStore::prune() const {
   std::error_code ignored;
   std::vector<std::pair<fs::file_time_type, std::string>> ended;
@@ -117,7 +129,7 @@ void JobStore::prune() const {
   std::ranges::sort(ended, std::greater());
   for (std::size_t at = 0; at < ended.size(); ++at) {
     if (at >= kept_jobs || ended[at].first < fs::file_time_type::clock::now() - kept_for) {
-      fs::remove_all(directory_of(ended[at].second), ignored);
+      remove(ended[at].second);
     }
   }
 }

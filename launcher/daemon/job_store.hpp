@@ -4,6 +4,7 @@
 //
 //   job.json  its record
 //   log.N     its log
+//   socket    a link to its control socket's name, so that a damaged record keeps nobody from it
 //   stderr    the agent's. The agent and its keeper hold a lock on it, so the job runs exactly
 //             while that is locked, whatever becomes of pids and of the daemon.
 
@@ -51,6 +52,9 @@ class JobStore {
   bool is_running(const std::string& id) const;
   std::string directory_of(const std::string& id) const;
 
+  std::string control_socket_of(const std::string& id) const;
+
+  void remove(const std::string& id) const;
   // Removes the ended jobs that are too old or too many.
   void prune() const;
 

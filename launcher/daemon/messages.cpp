@@ -12,11 +12,14 @@ using Bond = Follow::Bond;
 BOOST_DESCRIBE_ENUM(Bond, none, until_started, for_life)
 BOOST_DESCRIBE_STRUCT(GpuRequest, (), (count, wants_none, insists, allowed))
 BOOST_DESCRIBE_STRUCT(GpuSlot, (), (entry, identity, holder))
-BOOST_DESCRIBE_STRUCT(Record, (), (status, user, gpus, control_socket, ended))
+BOOST_DESCRIBE_STRUCT(Record, (),
+                      (status, user, gpus, control_socket, launch, launcher_timeout, ended))
 BOOST_DESCRIBE_STRUCT(List, (), (job_id))
 BOOST_DESCRIBE_STRUCT(Follow, (), (job_id, position, to_the_end, bond))
-BOOST_DESCRIBE_STRUCT(Start, (), (follow, user, command, node_rank, nodes, gpus, order))
-BOOST_DESCRIBE_STRUCT(Stop, (), (job_id))
+BOOST_DESCRIBE_STRUCT(Start, (),
+                      (follow, user, command, node_rank, nodes, gpus, launch, launcher_timeout,
+                       order))
+BOOST_DESCRIBE_STRUCT(Stop, (), (job_id, launch))
 BOOST_DESCRIBE_STRUCT(Forward, (), (frame))
 BOOST_DESCRIBE_STRUCT(Offer, (), (gpus))
 BOOST_DESCRIBE_STRUCT(Job, (), (record, is_running, has_log))

@@ -32,7 +32,12 @@ struct Record {
   std::string user;               // by the client's own word
   std::vector<std::string> gpus;  // identities
   std::string control_socket;
+  std::string launch;  // the same on all its nodes; tells it from another job with that id
+  std::optional<Duration> launcher_timeout;  // only if it is to end with its launcher
   std::optional<tether::Ended> ended;
+
+  const std::string& identity() const { return launch.empty() ? status.run : launch; }
+  bool never_started() const { return ended && ended->verdict.nodes == 0; }
 };
 
 // From clients.
@@ -40,7 +45,7 @@ struct Record {
 struct Survey {};  // answered by Offer
 
 struct List {          // answered by Job and Note
-  std::string job_id;  // or its beginning
+  std::string job_id;  // or its beginning, or that with a suffix
 };
 
 struct Follow {  // answered by Log and Note
@@ -58,11 +63,14 @@ struct Start {  // and then as Follow
   int node_rank = 0;
   int nodes = 1;
   GpuRequest gpus;
+  std::string launch;
+  Duration launcher_timeout{};
   tether::Order order;
 };
 
 struct Stop {
   std::string job_id;
+  std::string launch;
 };
 
 // For the agent of the job that is being followed.

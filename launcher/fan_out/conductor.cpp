@@ -23,7 +23,8 @@ conductor::Actions Conductor::on_server(tether::Server server) {
   return advance();
 }
 
-conductor::Actions Conductor::on_started(int node) {
+conductor::Actions Conductor::on_started(int node, int world_size) {
+  world_size_ = world_size;
   nodes_.at(node).has_started = true;
   if (cast_.detaches && stop_signal_ == 0 && std::ranges::all_of(nodes_, &Node::has_started)) {
     for (int each = 0; each < std::ssize(nodes_); ++each) dismiss(each);
@@ -37,14 +38,17 @@ conductor::Actions Conductor::on_ended(int node, tether::Ended ended) {
   if (cast_.detaches && !nodes_.at(node).has_started && ended.verdict.nodes > 0 &&
       std::ranges::any_of(nodes_, &Node::has_started)) {
     nodes_[node].stage = Stage::ended;
-    return on_started(node);
+    return on_started(node, ended.verdict.ranks);
   }
   nodes_.at(node).stage = Stage::ended;
   const Verdict& verdict = ended.verdict;
   // A node that judged a running job alone may be the one that was cut off, and speaks for no
   // other.
   const bool ends_all = !verdict.succeeded() && (ended.is_shared || verdict.nodes == 0);
-  const bool is_better = !best_ || (ended.is_shared && !best_->is_shared);
+  const auto weight = [](const tether::Ended& each) {
+    return std::pair(each.is_shared, !each.verdict.succeeded());
+  };
+  const bool is_better = !best_ || weight(ended) > weight(*best_);
   if (ends_all && is_better) abort_all(verdict.causes.front());
   if (is_better) best_ = std::move(ended);
   return advance();
@@ -59,7 +63,8 @@ void Conductor::leave(int node, const Departure& departure) {
   const Stage stage = nodes_.at(node).stage;
   dismiss(node);
   given_exit_code_ = departure.exit_code;
-  if (stage == Stage::ended || given_exit_code_) return;
+  if (stage == Stage::ended || cast_.is_self_directed) return;
+  if (best_ && best_->is_shared) say_what_is_missing(node, departure.how);
 
   Cause cause = lost_launcher_cause(node, cast_.hosts[node], departure.how);
   if (stage != Stage::ordered) {
@@ -68,8 +73,28 @@ void Conductor::leave(int node, const Departure& departure) {
         fmt::format("cannot start {}: {}", node_name(node, cast_.hosts[node]), departure.how);
   }
   if (!departure.advice.empty() || stage != Stage::ordered) cause.advice = departure.advice;
+  if (stage == Stage::ordered && departure.advice.empty() && !cast_.how_to_recover.empty()) {
+    cause.advice = "the job may still be running; " + cast_.how_to_recover;
+  }
   own_causes_.push_back(cause);
   abort_all(cause);
+}
+
+void Conductor::say_what_is_missing(int node, const std::string& how) {
+  actions_.emplace_back(conductor::Say{fmt::format(
+      "gave up on {} ({}), so its last output is missing{}{}", node_name(node, cast_.hosts[node]),
+      how, cast_.how_to_recover.empty() ? "" : "; ", cast_.how_to_recover)});
+}
+
+// After a failure the silent node is most likely its cause, and is not waited for.
+Duration Conductor::silence_limit() const {
+  const Duration brief = 3 * tether::heartbeat_interval;
+  const bool has_failed =
+      !own_causes_.empty() || (best_ && !best_->verdict.succeeded() && !best_->verdict.stopped());
+  if (has_failed) return brief;
+  const bool is_ending = stop_signal_ != 0 || (best_ && best_->is_shared);
+  return cast_.outlasts_silence && !is_ending ? Duration::max()
+                                              : std::max(brief, cast_.node_timeout);
 }
 
 void Conductor::dismiss(int node) {
@@ -94,6 +119,7 @@ conductor::Actions Conductor::on_stop(int signal) {
   if (stop_signal_ == 0) stop_signal_ = signal;
   const bool gives_up = signal == SIGINT && ++interrupts_ >= last_interrupt;
   for (int node = 0; node < std::ssize(nodes_); ++node) {
+    if (gives_up && nodes_[node].stage == Stage::ordered) say_what_is_missing(node, "as asked");
     if (gives_up || nodes_[node].stage < Stage::ordered) {
       dismiss(node);
     } else if (nodes_[node].stage != Stage::gone) {
@@ -111,10 +137,7 @@ conductor::Actions Conductor::on_user_signal(int signal) {
 
 conductor::Actions Conductor::on_heartbeat(bool is_listening) {
   if (cast_.is_self_directed) return {};
-  const Duration brief = 3 * tether::heartbeat_interval;
-  const Duration limit = best_ || !own_causes_.empty() || stop_signal_ != 0
-                             ? brief
-                             : std::max(brief, cast_.node_timeout);
+  const Duration limit = silence_limit();
   for (int node = 0; node < std::ssize(nodes_); ++node) {
     Node& state = nodes_[node];
     if (state.stage < Stage::ready || state.stage == Stage::gone) continue;
@@ -163,7 +186,10 @@ conductor::Actions Conductor::advance() {
 }
 
 Verdict Conductor::final_verdict() const {
-  Verdict verdict = best_ ? best_->verdict : Verdict{};
+  const Verdict unheard{.elapsed = beats_ * tether::heartbeat_interval,
+                        .nodes = world_size_ > 0 ? static_cast<int>(nodes_.size()) : 0,
+                        .ranks = world_size_};
+  Verdict verdict = best_ ? best_->verdict : unheard;
   const bool is_shared = best_ && best_->is_shared;
   if (!is_shared && !own_causes_.empty()) verdict.causes = {own_causes_.front()};
   // The nodes know only that they were told to stop, and not by whom.

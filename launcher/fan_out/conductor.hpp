@@ -52,6 +52,8 @@ class Conductor {
     bool is_self_directed = false;  // its one transport takes no orders, and sends nothing
     bool detaches = false;          // it leaves the job once that runs on every node
     Duration node_timeout{};
+    bool outlasts_silence = false;  // until the job is known to be ending
+    std::string how_to_recover;     // what a node has not said
   };
 
   explicit Conductor(Cast cast) : cast_(std::move(cast)), nodes_(cast_.hosts.size()) {}
@@ -59,7 +61,7 @@ class Conductor {
   conductor::Actions start();
   conductor::Actions on_ready(int node);
   conductor::Actions on_server(tether::Server server);
-  conductor::Actions on_started(int node);
+  conductor::Actions on_started(int node, int world_size);
   conductor::Actions on_ended(int node, tether::Ended ended);
   conductor::Actions on_gone(int node, const Departure& departure);
   conductor::Actions on_stop(int signal);
@@ -80,6 +82,8 @@ class Conductor {
 
   void leave(int node, const Departure& departure);
   void dismiss(int node);
+  void say_what_is_missing(int node, const std::string& how);
+  Duration silence_limit() const;
   void abort_all(const Cause& cause);
   void say_who_is_missing();
   conductor::Actions advance();
@@ -90,6 +94,7 @@ class Conductor {
   conductor::Actions actions_;
   std::optional<tether::Server> server_;
   int beats_ = 0;
+  int world_size_ = 0;
   int stop_signal_ = 0;
   int interrupts_ = 0;
   std::vector<Cause> own_causes_;

@@ -26,26 +26,41 @@ service::GpuRequest gpu_request(const CommandLine& line, const AgentConfig& conf
           .allowed = environment_variable("CUDA_VISIBLE_DEVICES")};
 }
 
+// Why that daemon cannot take the job; empty if it can.
+std::string objection_of(const Daemon& daemon, const DaemonAnswers& answers,
+                         const service::GpuRequest& request) {
+  for (const service::Message& message : answers.messages) {
+    if (const auto* const offer = std::get_if<service::Offer>(&message)) {
+      const std::string refusal = grant_gpus(offer->gpus, request).refusal;
+      return refusal.empty() ? "" : daemon.name() + " " + refusal;
+    }
+  }
+  return answers.problem.empty() ? daemon.name() + " made no offer" : answers.problem;
+}
+
 // Those that are passed over for not answering are worth a note; a busy one is not.
 std::vector<Daemon> choose_daemons(const std::vector<Daemon>& daemons, protocol::NodeRange nodes,
                                    const service::GpuRequest& request,
                                    std::vector<std::string>& notes) {
+  constexpr Duration survey_time = 4s;
   std::vector<Daemon> chosen;
   std::vector<std::string> reasons;
-  const std::vector<DaemonAnswers> answers = ask_daemons(daemons, service::Survey{});
-  for (std::size_t at = 0; at < daemons.size() && std::ssize(chosen) < nodes.max; ++at) {
-    if (!answers[at].problem.empty()) reasons.push_back(notes.emplace_back(answers[at].problem));
-    for (const service::Message& message : answers[at].messages) {
-      const auto* const offer = std::get_if<service::Offer>(&message);
-      if (offer == nullptr) continue;
-      const std::string refusal = grant_gpus(offer->gpus, request).refusal;
-      if (refusal.empty()) {
+  const auto suffices = [&](const std::vector<DaemonAnswers>& answers) {
+    for (std::vector<std::string>* texts : {&reasons, &notes}) texts->clear();
+    chosen.clear();
+    for (std::size_t at = 0;
+         at < daemons.size() && answers[at].is_over && std::ssize(chosen) < nodes.max; ++at) {
+      if (!answers[at].problem.empty()) notes.push_back(answers[at].problem);
+      if (std::string objection = objection_of(daemons[at], answers[at], request);
+          objection.empty()) {
         chosen.push_back(daemons[at]);
       } else {
-        reasons.push_back(daemons[at].name() + " " + refusal);
+        reasons.push_back(std::move(objection));
       }
     }
-  }
+    return std::ssize(chosen) == nodes.max;
+  };
+  suffices(ask_daemons(daemons, service::Survey{}, survey_time, suffices));
   if (std::ssize(chosen) >= nodes.min) return chosen;
   throw NoNodes(fmt::format("it needs {}, but {} can take it", counted(nodes.min, "node"),
                             chosen.empty() ? "none" : fmt::format("only {}", chosen.size())),
@@ -110,7 +125,9 @@ FanOut plan_daemons(CommandLine& line, const SiteConfig& config, const Installat
   plan.order.on_one_machine =
       std::ranges::all_of(daemons, [](const Daemon& each) { return each.endpoint.is_loopback(); });
   plan.cast.detaches = detaches;
-  plan.cast.node_timeout = Duration::max();  // a daemon that is away ends nothing
+  plan.cast.outlasts_silence = true;
+  plan.cast.how_to_recover =
+      fmt::format("`ddprun status {0}` and `ddprun logs {0}` will have the rest", id.value);
   plan.notes = std::move(notes);
   if (!detaches)
     plan.notes.push_back(fmt::format("job {} runs on {}", id.value, join(names, ", ")));
@@ -122,7 +139,9 @@ FanOut plan_daemons(CommandLine& line, const SiteConfig& config, const Installat
                        .user = user_name(),
                        .command = plan.run.agent.command_text,
                        .nodes = static_cast<int>(daemons.size()),
-                       .gpus = gpus};
+                       .gpus = gpus,
+                       .launch = random_hex(8),
+                       .launcher_timeout = plan.cast.node_timeout};
   for (const Daemon& daemon : daemons) {
     plan.nodes.push_back({daemon_transport(daemon, start),
                           {{"node-rank", {std::to_string(start.node_rank)}, "its place"}}});

@@ -1,5 +1,6 @@
 #include "launcher/fan_out/daemon_transport.hpp"
 
+#include "launcher/daemon/gpu_grant.hpp"
 #include "launcher/daemon/job_follower.hpp"
 
 namespace ddprun {
@@ -40,7 +41,8 @@ class DaemonTransport : public Transport {
                         .exit_code = exit_code::infrastructure,
                         .host = daemon_.name(),
                         .headline = problem,
-                        .summary = problem};
+                        .summary = problem,
+                        .advice = std::string(contains(problem, gpus_are_held) ? busy_advice : "")};
       handlers.on_message(tether::Ended{{.causes = {cause}}});
     }
     handlers.on_gone(

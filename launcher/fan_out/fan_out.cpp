@@ -45,12 +45,12 @@ class Launcher {
     console_.on_room([this] { hold_all(false); });
   }
 
-  int run() {
+  std::optional<int> run() {
     for (const std::string& note : plan_.notes) console_.say(note);
     carry_out(conductor_.start());
     beat_later();
     loop_.run();
-    block_all_signals();
+    if (exit_code_) block_all_signals();
     return exit_code_;
   }
 
@@ -90,7 +90,9 @@ class Launcher {
             [&](const tether::Output& output) { show(output); },
             [&](tether::Server& server) { carry_out(conductor_.on_server(std::move(server))); },
             [&](tether::Ended& ended) { carry_out(conductor_.on_ended(node, std::move(ended))); },
-            [&](tether::Started) { carry_out(conductor_.on_started(node)); },
+            [&](tether::Started started) {
+              carry_out(conductor_.on_started(node, started.world_size));
+            },
             [&](tether::WantsInput) { feed(node); },
             [](const auto&) {},
         },
@@ -146,6 +148,12 @@ class Launcher {
   void perform(const conductor::Say& say) { console_.say(say.text); }
 
   void perform(const conductor::Conclude& conclusion) {
+    const std::optional<Verdict>& reached = conclusion.verdict;
+    if (plan_.may_try_again && reached && !reached->succeeded() &&
+        reached->causes.front().advice == busy_advice) {
+      console_.finish("", false, [this] { loop_.stop(); });
+      return;
+    }
     exit_code_ = conclusion.exit_code;
     if (plan_.cast.detaches && !conclusion.verdict) {
       console_.show(StandardStream::out, -1, "", plan_.run.agent.meeting.job_id + "\n");
@@ -170,13 +178,13 @@ class Launcher {
   net::Timer give_up_output_{loop_};
   bool is_held_ = false;
   bool drops_output_ = false;
-  int exit_code_ = 0;
+  std::optional<int> exit_code_;
   net::Lifetime lifetime_;
 };
 
 }  // namespace
 
-int run_fan_out(const FanOut& plan) {
+std::optional<int> run_fan_out(const FanOut& plan) {
   raise_soft_limits();
   survive_failed_writes();
   std::ignore = std::signal(SIGCHLD, SIG_DFL);

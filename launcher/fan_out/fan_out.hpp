@@ -17,10 +17,12 @@ struct FanOut {
   Conductor::Cast cast;
   std::vector<Node> nodes;
   tether::Order order;
+  bool may_try_again = false;      // if another job takes the GPUs first
   std::vector<std::string> notes;  // to be said first
 };
 
-// Starts the nodes, merges their output and prints one verdict. Returns the exit code.
-int run_fan_out(const FanOut& plan);
+// Starts the nodes, merges their output and prints one verdict. Returns the exit code, or nothing
+// if it is to be tried again.
+std::optional<int> run_fan_out(const FanOut& plan);
 
 }  // namespace ddprun

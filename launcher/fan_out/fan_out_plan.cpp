@@ -66,6 +66,7 @@ std::vector<tether::GivenSetting> settings_of(const Host& host, int node_rank,
 
 protocol::NodeRange count_nodes(CommandLine& line, std::size_t named, std::size_t by_default,
                                 const std::string& source) {
+  if (by_default == 1 && line.find("nnodes") == nullptr) line.settings.erase("standalone");
   for (const char* flag : {"node-rank", "standalone", "local-addr"}) {
     if (const Setting* const setting = line.find(flag);
         setting != nullptr && setting->is_from_flag()) {
@@ -93,6 +94,11 @@ FanOut plan_nodes(const CommandLine& line, const Installation& installation,
   const MeetingPlan& meeting = plan.run.agent.meeting;
   if (names_endpoint(line) && (!meeting.key.empty() || meeting.endpoint.is_loopback()))
     plan.order.secret = meeting.key;
+  // Node 0 would otherwise host the server, whoever owns the endpoint.
+  if (names_endpoint(line) && hosts.size() > 1 && meeting.endpoint.host != hosts.front()) {
+    plan.order.settings.push_back({"rdzv-backend", {"c10d"}, "the launcher"});
+    plan.order.settings.push_back({"rdzv-endpoint", {meeting.endpoint.text()}, "--rdzv-endpoint"});
+  }
   plan.cast = {.hosts = std::move(hosts),
                .launcher_host = plan.run.agent.host,
                .node_timeout = plan.run.agent.timeouts.node};
@@ -116,6 +122,11 @@ FanOut plan_hosts(CommandLine& line, const Installation& installation) {
   for (const Host& host : hosts) names.push_back(host.name);
   FanOut plan = plan_nodes(line, installation, names);
   plan.order.on_one_machine = std::ranges::all_of(hosts, &Host::is_this_machine);
+  const bool is_one_host = std::ranges::count(names, names.front()) == std::ssize(names);
+  if (names_endpoint(line) && plan.run.agent.meeting.endpoint.is_loopback() && !is_one_host) {
+    throw UsageError(
+        "the hosts cannot meet on loopback; leave the endpoint out, and ddprun will choose one");
+  }
   for (const Host& host : hosts) {
     plan.nodes.push_back({host.is_this_machine() ? local_transport(installation.program)
                                                  : ssh_transport(host, installation.program),

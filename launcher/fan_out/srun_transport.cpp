@@ -19,8 +19,10 @@ class SrunTransport : public Transport {
       : loop_(loop),
         job_(std::move(job)),
         srun_(loop, srun, {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}, SIGINT,
-              [on_gone = std::move(handlers.on_gone)](int code) { on_gone({.exit_code = code}); }) {
-  }
+              [this, on_gone = std::move(handlers.on_gone)](int code) {
+                // A step that was killed as it started has given no verdict.
+                on_gone({.exit_code = was_cut_short_ ? std::nullopt : std::optional(code)});
+              }) {}
 
   void send(const tether::Message& message) override {
     const auto* const request = std::get_if<tether::Signal>(&message);
@@ -34,7 +36,9 @@ class SrunTransport : public Transport {
         loop_, lifetime_,
         [pid = srun_.pid(), job = job_, signal] { return signal_step_of(pid, job, signal); },
         [this](bool is_sent) {
-          if (!is_sent) srun_.send(SIGTERM);
+          if (is_sent) return;
+          was_cut_short_ = true;
+          srun_.send(SIGTERM);
         });
   }
 
@@ -43,6 +47,7 @@ class SrunTransport : public Transport {
  private:
   net::EventLoop& loop_;
   std::optional<SlurmJob> job_;
+  bool was_cut_short_ = false;
   Child srun_;
   net::Lifetime lifetime_;
 };

@@ -10,6 +10,9 @@
 
 namespace ddprun {
 
+// Marks a cause that another choice of nodes might avoid.
+inline constexpr std::string_view busy_advice = "wait for that job, or ask for fewer GPUs";
+
 // How a transport's agents went away.
 struct Departure {
   std::string how;  // completes "the connection was lost: ..."

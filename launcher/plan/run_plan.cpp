@@ -157,6 +157,7 @@ void plan_program(const CommandLine& line, const Installation& installation,
 
 void label_merged_output(OutputOptions& output) {
   if (output.label == LabelMode::automatic) output.label = LabelMode::always;
+  if (output.tee_label == OutputOptions().tee_label) output.tee_label = "[${role_name}${rank}]:";
 }
 
 RunPlan plan_run(const CommandLine& line, const Installation& installation,

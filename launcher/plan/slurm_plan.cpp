@@ -25,8 +25,7 @@ std::string too_many_nodes(const CommandLine& line, std::string_view what, int n
 }
 
 void check_against_allocation(const CommandLine& line, const SlurmJob& job) {
-  if (job.is_heterogeneous ||
-      nodes_asked_for(line).value_or(protocol::NodeRange{}).min <= job.nodes)
+  if (job.parts > 1 || nodes_asked_for(line).value_or(protocol::NodeRange{}).min <= job.nodes)
     return;
   throw UsageError(fmt::format(
       "{}; lower it or ask Slurm for more{}",
@@ -135,11 +134,13 @@ bool needs_srun(const CommandLine& line, const SlurmJob& job) {
          (!asked || asked->max > 1);
 }
 
-std::optional<int> nodes_for_srun(const CommandLine& line, const std::optional<SlurmJob>& job) {
+std::optional<protocol::NodeRange> nodes_for_srun(const CommandLine& line,
+                                                  const std::optional<SlurmJob>& job) {
   const std::optional<protocol::NodeRange> asked = nodes_asked_for(line);
   if (job) check_against_allocation(line, *job);
-  if (!asked) return std::nullopt;
-  return job ? std::min(asked->max, job->nodes) : asked->max;
+  if (!asked || !job) return asked;
+  const int nodes = std::min(asked->max, job->nodes);
+  return protocol::NodeRange{nodes, nodes};
 }
 
 std::optional<RunPlan> plan_under_slurm(CommandLine& line, const SlurmJob& job,
@@ -157,6 +158,10 @@ std::optional<RunPlan> plan_under_slurm(CommandLine& line, const SlurmJob& job,
     check_gpus(config, *job.step, read_variable);
   } else if (job.is_on_node) {
     check_gpus(config, {}, read_variable);
+  } else {
+    config.notes.push_back(fmt::format(
+        "warning: {} is not a node of Slurm job {}; put srun before ddprun to run there",
+        config.host, job.id));
   }
 
   if (config.nodes.min > 1 && names_endpoint(line) && !config.meeting.endpoint.is_loopback()) {

@@ -11,7 +11,8 @@ namespace ddprun {
 bool needs_srun(const CommandLine& line, const SlurmJob& job);
 
 // The number of nodes to ask srun for, if the user named one. Throws UsageError.
-std::optional<int> nodes_for_srun(const CommandLine& line, const std::optional<SlurmJob>& job);
+std::optional<protocol::NodeRange> nodes_for_srun(const CommandLine& line,
+                                                  const std::optional<SlurmJob>& job);
 
 // This process's part as an agent under Slurm, with the settings that the step gives added to
 // `line`. Nothing if the job needs fewer nodes and this is not one of them. Throws UsageError.

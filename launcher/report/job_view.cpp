@@ -6,7 +6,6 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
-#include "launcher/daemon/job_service.hpp"
 #include "launcher/report/report_file.hpp"
 #include "launcher/report/verdict_text.hpp"
 #include "rendezvous/verdict/causes.hpp"
@@ -115,13 +114,24 @@ std::string JobView::state() const {
 std::vector<JobView> group_jobs(std::vector<service::Job> parts) {
   std::ranges::stable_sort(parts, {},
                            [](const service::Job& part) { return part.record.status.node_rank; });
-  std::map<std::string, std::vector<service::Job>> by_id;
-  for (service::Job& part : parts) by_id[shown_id(part.record.status)].push_back(std::move(part));
+  std::map<std::pair<std::string, std::string>, std::vector<service::Job>> by_launch;
+  for (service::Job& part : parts) {
+    std::vector<service::Job>& nodes =
+        by_launch[{part.record.status.job_id, part.record.identity()}];
+    nodes.push_back(std::move(part));
+  }
   std::vector<JobView> jobs;
-  for (auto& [id, nodes] : by_id) {
-    JobView& job = jobs.emplace_back(JobView{id, std::move(nodes)});
+  std::map<std::string, int> running;
+  for (auto& [launch, nodes] : by_launch) {
+    JobView& job = jobs.emplace_back(JobView{launch.first, std::move(nodes)});
     if (std::ranges::none_of(job.nodes, &service::Job::is_running))
       job.verdict = verdict_of(job.nodes);
+    running[job.id] += job.verdict ? 0 : 1;
+  }
+  for (JobView& job : jobs) {
+    constexpr std::size_t distinct = 6;
+    const bool is_ambiguous = !job.verdict && (job.id == "none" || running[job.id] > 1);
+    if (is_ambiguous && !job.identity().empty()) job.id += "-" + job.identity().substr(0, distinct);
   }
   std::ranges::stable_sort(jobs, {}, [](const JobView& job) { return job.first().began; });
   return jobs;

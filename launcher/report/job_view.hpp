@@ -12,11 +12,12 @@
 namespace ddprun {
 
 struct JobView {
-  std::string id;
+  std::string id;  // with a suffix, if it has none of its own or another running job has it too
   std::vector<service::Job> nodes;  // those that were found, by node rank
   std::optional<Verdict> verdict;   // once none of them runs
 
   const tether::NodeStatus& first() const { return nodes.front().record.status; }
+  const std::string& identity() const { return nodes.front().record.identity(); }
   std::string state() const;
 };
 

@@ -50,6 +50,7 @@ class NodeDaemon {
       if (!entry.damage.empty()) host_.warn(entry.damage);
       if (entry.is_running) host_.log(fmt::format("job {} is still running", id));
     }
+    service_.await_launchers();
     tend_later();
     host_.run(
         {.key = key,

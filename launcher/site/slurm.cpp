@@ -78,14 +78,14 @@ std::optional<SlurmJob> read_slurm_job(const ReadVariable& read_variable,
                                        const Ancestry& ancestry) {
   const SlurmVariables slurm(read_variable);
   // An ssh session that pam_slurm_adopt put into a job has the id alone.
-  const bool has_nodes =
-      slurm.has("JOB_NUM_NODES") || slurm.has("NNODES") || slurm.has("STEP_NODELIST");
+  const bool has_nodes = slurm.has("JOB_NUM_NODES") || slurm.has("NNODES") ||
+                         slurm.has("HET_SIZE") || slurm.has("STEP_NODELIST");
   if (!slurm.has("JOB_ID") || !has_nodes) return std::nullopt;
 
   SlurmJob job{.id = printable(slurm.text("JOB_ID"), 64),
                .nodes = slurm.number("JOB_NUM_NODES", slurm.number("NNODES", 1)),
                .restarts = slurm.number("RESTART_COUNT", 0),
-               .is_heterogeneous = slurm.has("HET_SIZE"),
+               .parts = slurm.number("HET_SIZE", 1),
                .is_on_node = read_variable("SLURMD_NODENAME").has_value()};
   // Numbers that do not fit are those of special steps, such as salloc's interactive one.
   const bool has_step = parse_number<int>(slurm.text("STEP_ID")) >= 0 &&
@@ -125,7 +125,7 @@ std::vector<std::string> pool_gpus(const std::vector<std::string>& lists) {
   return pool;
 }
 
-SrunCall plan_srun(const std::optional<SlurmJob>& job, std::optional<int> nodes,
+SrunCall plan_srun(const std::optional<SlurmJob>& job, std::optional<protocol::NodeRange> nodes,
                    const std::vector<std::string>& users_options,
                    const ReadVariable& read_variable) {
   const SlurmVariables slurm(read_variable);
@@ -156,7 +156,8 @@ SrunCall plan_srun(const std::optional<SlurmJob>& job, std::optional<int> nodes,
   }
   if (job && job->is_shell_in_step) options.emplace_back("--overlap");
   // Nobody knows the share of such a total that fewer nodes hold, so then the others stand idle.
-  if (nodes && !counts_gpus_over_job) options.push_back(fmt::format("--nodes={}", *nodes));
+  if (nodes && !counts_gpus_over_job)
+    options.push_back(fmt::format("--nodes={}-{}", nodes->min, nodes->max));
   options.insert(options.end(), users_options.begin(), users_options.end());
   return call;
 }

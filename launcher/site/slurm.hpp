@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "launcher/cli/command_line.hpp"
+#include "rendezvous/protocol/messages.hpp"
 
 namespace ddprun {
 
@@ -25,8 +26,8 @@ struct SlurmJob {
   std::string id;
   int nodes = 1;
   int restarts = 0;
-  bool is_heterogeneous = false;  // the variables then describe only one part of it
-  bool is_on_node = false;        // as a batch script is, and salloc's shell is not
+  int parts = 1;            // of a heterogeneous job, only one of which the variables describe
+  bool is_on_node = false;  // as a batch script is, and salloc's shell is not
   bool is_shell_in_step = false;  // srun --pty bash
   std::optional<SlurmStep> step;
 };
@@ -53,7 +54,7 @@ struct SrunCall {
 };
 
 // One task a node, with all of the node's GPUs and CPUs. The user's options come last, and win.
-SrunCall plan_srun(const std::optional<SlurmJob>& job, std::optional<int> nodes,
+SrunCall plan_srun(const std::optional<SlurmJob>& job, std::optional<protocol::NodeRange> nodes,
                    const std::vector<std::string>& users_options,
                    const ReadVariable& read_variable);
 

@@ -54,8 +54,8 @@ function(ddprun_expose_headers target folder)
   target_link_libraries(${target} PUBLIC ddprun_settings)
 endfunction()
 
-# With CMAKE_UNITY_BUILD, each folder's sources are compiled as one, which saves the sanitizers, the
-# linter and the wheel most of their time. Private names must therefore differ within a folder.
+# Each folder's sources are compiled as one, since most of the time goes to headers. Private names
+# must therefore differ within a folder.
 function(ddprun_unify_by_folder directory)
   get_directory_property(targets DIRECTORY "${directory}" BUILDSYSTEM_TARGETS)
   foreach(target ${targets})

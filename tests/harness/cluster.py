@@ -68,8 +68,8 @@ class Cluster(Network):
     def _lay_out_files(self):
         etc = self.directory / "etc"
         files = {
-            "passwd": f"root:x:0:0::{self.directory}:/bin/bash\nsshd:x:99:99::/run/sshd:/bin/false\n"
-            "nobody:x:65534:65534::/:/bin/sh\n",
+            "passwd": f"root:x:0:0::{self.directory}:/bin/bash\n"
+            "sshd:x:99:99::/run/sshd:/bin/false\nnobody:x:65534:65534::/:/bin/sh\n",
             "slurm/slurm.conf": SLURM_CONF.format(directory=self.directory),
             "slurm/gres.conf": f"Name=gpu File={self.directory}/gpu[0-3]\n",
             "slurm/plugstack.conf": "",

@@ -208,6 +208,93 @@ def test_an_attached_job_ends_with_its_launcher(ddprun, lab, number, outcome):
     assert lab.wait_for_end("mine")["outcome"] == outcome
 
 
+def test_a_reset_connection_does_not_end_an_attached_job(ddprun, lab, network, tmp_path):
+    node, login = network.add("gpu01", "login")
+    daemon = ddprun.spawn([*node.enter, DDPRUN, "daemon", "--key-file", lab.key])
+    other = ddprun.spawn([*login.enter, DDPRUN, "daemon", "--key-file", lab.key])
+    for each in (daemon, other):
+        each.wait_for("listening on")
+    lab.configure(daemons=[node.address, login.address])
+    ddprun.environment["CUDA_VISIBLE_DEVICES"] = ""
+    job = ddprun.start("--nnodes", 2, *TICKER, prefix=login.enter)
+    job.wait_for("tick 3$", 2)
+    connection = node.output("ss", "-Htn", "state", "established", "sport", "=", ":29600")
+    port = connection.split()[3].rpartition(":")[2]
+    node.filter_input(f"tcp sport {port} reject with tcp reset")
+    job.wait_for("is back")
+    # The daemon would have given the job up after two seconds.
+    latest = max(map(int, job.wait_for(r"^\[0\] tick (\d+)")))
+    job.wait_for(rf"^\[0\] tick {latest + 250}$")
+    (tmp_path / "go").touch()
+    assert job.wait() == 0, job
+    for each in (daemon, other):
+        each.signal(signal.SIGTERM)
+        assert each.wait() == 0
+
+
+def test_an_attached_job_ends_with_a_launcher_that_died_while_the_daemons_were_away(ddprun, lab):
+    daemons = lab.add_daemons("", "")
+    job = ddprun.start("--nnodes", 2, "--rdzv-id", "mine", "--node-timeout", 6, COUNTER)
+    job.wait_for("ready", 2)
+    for daemon in daemons:
+        daemon.kill()
+    job.wait_for("lost the daemon", 2)
+    job.signal(signal.SIGTERM)
+    assert job.wait() == 125
+    assert "(2 nodes, 2 ranks)" in job.verdict and "the job may still be running" in job.verdict
+    for daemon in daemons:
+        daemon.start()
+    assert "did not come back" in lab.wait_for_end("mine")["cause"]["summary"]
+
+
+def test_output_that_a_daemon_never_delivers_is_said_to_be_missing(ddprun, lab, tmp_path):
+    _, second = lab.add_daemons("", "")
+    job = ddprun.start("--nnodes", 2, "--rdzv-id", "mine", "--node-timeout", 6, *TICKER)
+    job.wait_for("tick 3$", 2)
+    second.kill()
+    (tmp_path / "go").touch()
+    assert job.wait() == 0
+    assert re.search("its last output is missing; .*ddprun logs mine", job.stderr)
+    ddprun.command("logs", "mine", exit_code=125)
+
+
+def test_jobs_that_share_an_id_stay_apart(ddprun, lab, tmp_path):
+    first, second = lab.add_daemons("", "")
+    ddprun.command("submit", "--rdzv-id", "exp", "./mistyped", exit_code=127)
+    for daemon in (first, second):
+        lab.submit("--hosts", daemon.address, "--rdzv-id", "exp", *TICKER)
+    one, other = (job["job_id"] for job in json.loads(ddprun.command("ps", "--json").stdout))
+    for name in ("exp", one[:-1]):
+        assert "write the id in full" in ddprun.command("stop", name, exit_code=2).stderr
+    ddprun.command("stop", one)
+    assert lab.status(other.partition("-")[0])["state"] == "running"
+    (tmp_path / "go").touch()
+
+
+def test_submits_that_race_each_get_a_node(ddprun, lab, tmp_path):
+    lab.add_daemons(A, B, C)
+    racers = [ddprun.spawn([DDPRUN, "submit", *TICKER]) for _ in range(3)]
+    assert [racer.wait() for racer in racers] == [0, 0, 0], racers
+    (tmp_path / "go").touch()
+
+
+def test_a_frozen_daemon_that_is_not_needed_is_not_waited_for(ddprun, lab):
+    _, second = lab.add_daemons("", "")
+    second.node.signal(signal.SIGSTOP)
+    assert "cannot reach" not in ddprun.command("submit", "--standalone", "true").stderr
+    assert "no answer within" in ddprun.run("--nnodes", 2, "true", exit_code=125).verdict
+    second.node.signal(signal.SIGCONT)
+
+
+def test_a_running_job_with_a_damaged_record_can_be_stopped(ddprun, lab):
+    (daemon,) = lab.add_daemons(A)
+    job = lab.submit("--nproc-per-node", 1, *TICKER)
+    (daemon.jobs / job / "job.json").write_text("junk")
+    assert f"job {job} holds GPU" in ddprun.command("submit", "true", exit_code=125).stderr
+    ddprun.command("stop", job)
+    assert lab.wait_for_end(job)["outcome"] == "stopped"
+
+
 def agent_of(daemon, job):
     return int(*daemon.node.wait_for(rf"job {job} started for \S+, as pid (\d+)"))
 
@@ -254,6 +341,7 @@ def test_a_log_is_capped_and_says_what_it_lost(ddprun, lab):
     assert logs.raw["stdout"].endswith(b"the end\n")
     assert "MiB of output is no longer in the log" in logs.stderr
     assert ddprun.spawn(["sh", "-c", f"{DDPRUN} logs {job} | head -n 1"]).wait() == 0
+    assert ddprun.spawn(["sh", "-c", f"{DDPRUN} logs {job} > /dev/full"]).wait() == 125
 
 
 @pytest.mark.parametrize(

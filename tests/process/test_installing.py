@@ -72,6 +72,8 @@ def test_pip_installs_a_wheel_and_a_git_url(ddprun, tmp_path):
         "CCACHE_BASEDIR": "/",
         "CCACHE_NOHASHDIR": "1",
         "SKBUILD_BUILD_DIR": "build",
+        # The packaging is under test here. Optimising it all again would take minutes.
+        "SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0;DDPRUN_CUDA=OFF",
     }
     run(PYTHON, "-m", "pip", "wheel", "--wheel-dir", tmp_path, source, env=env)
     (wheel,) = tmp_path.glob("ddprun-*-py3-none-linux_*.whl")
@@ -112,7 +114,8 @@ def test_completion(ddprun, shell):
     (ddprun.directory / "my_script.py").touch()
     setup = {
         "bash": f"PS1='> '; source '{BUILD}/share/bash-completion/completions/ddprun'",
-        "zsh": f"PS1='> '; fpath+=('{BUILD}/share/zsh/site-functions'); autoload compinit; compinit -uD",
+        "zsh": f"PS1='> '; fpath+=('{BUILD}/share/zsh/site-functions'); "
+        "autoload compinit; compinit -uD",
     }
     with Terminal(
         ddprun, ["env", "HISTFILE=/dev/null", shell, "--norc" if shell == "bash" else "-f"]

@@ -228,7 +228,7 @@ JUNK = {
     b"GET / HTTP/1.1\r\n\r\n": "speaks neither",
     b"DDPR\xff\xff\xff\xff": "a frame of 4294967295 bytes is over the limit",
     b"DDPR\0\0\0\x03{{{": "does not hold a valid message",
-    b"DDPR\0\x08\0\0" + b"[" * (8 << 16): "does not hold a valid message",
+    b"DDPR\0\x08\0\0" + b"[" * (8 << 16): "nested over 16 deep",
     frame(
         {"version": 1, "type": "join", "job": "none", "attempt": 0, "body": {"workers": -1}}
     ): "out of range",

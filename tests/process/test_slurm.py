@@ -155,6 +155,23 @@ def test_from_the_login_host(on_login, line):
     check_workers(shell.stdout, [4, 4])
 
 
+def test_a_heterogeneous_job_is_given_the_line_that_works(on_login):
+    allocation = "salloc -N1 --gres=gpu:1 : -N1 --gres=gpu:2"
+    refused = on_login(f"{allocation} ddprun {SHOW}")
+    assert refused.wait() == 2, refused
+    shell = on_login(f"{allocation} {re.search('srun .* ddprun', refused.stderr)[0]} {SHOW}")
+    assert shell.wait() == 0, shell
+    assert [row["LOCAL_RANK"] for row in workers_in(shell.stdout)] == ["0", "0", "1"]
+
+
+def test_a_stop_while_the_job_is_queued(on_login):
+    shell = on_login("ddprun-srun --hold -- true")
+    shell.wait_for("queued and waiting")
+    os.kill(*children_of(shell.pid), signal.SIGTERM)
+    assert shell.wait() == 143, shell
+    assert "job stopped before it started" in shell.stderr
+
+
 def test_a_shell_that_srun_started_is_no_task(on_login, tmp_path):
     (tmp_path / "inner").write_text(f"ddprun {SHOW} > out 2>&1\n")
     command = f"srun {FOUR_A_NODE} --pty bash -c 'test -t 0 || exit 0; bash inner; exit'"

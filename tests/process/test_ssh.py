@@ -94,6 +94,12 @@ def test_the_secret_is_in_no_command_line_or_environment_and_keeps_others_out(
     assert job.wait() == 0
 
 
+def test_the_endpoint_may_be_on_any_of_the_hosts(start):
+    job = start("--hosts", "node1,node2", "--master-addr", "node2", "--tee", 1, "echo", "hello")
+    assert job.wait() == 0, job
+    assert sorted(job.stdout.splitlines()) == ["[default0]:hello", "[default1]:hello"]
+
+
 def test_a_failure_has_one_verdict(start):
     worker = "test $RANK = 3 && { echo no shard >&2; exit 7; }; exec sleep 600"
     job = start("--hosts", "node[1-3]", "--nproc-per-node", 2, "sh", "-c", worker)

@@ -14,7 +14,8 @@ from harness.paths import BUILD, DDPRUN
 from harness.processes import wait_until
 from harness.systemd import Systemd
 
-WAITER = "echo ready as $(id -un); until [ -e go ]; do sleep 0.02; done; [ $RANK != 3 ] || exit 7; exec sleep 600"
+WAITER = """echo ready as $(id -un); until [ -e go ]; do sleep 0.02; done
+[ $RANK != 3 ] || exit 7; exec sleep 600"""
 
 
 @pytest.fixture
@@ -121,5 +122,5 @@ def test_the_watchdog_is_fed_and_restarts_a_daemon_that_hangs(nodes):
 def test_systemd_analyze_finds_nothing_in_the_units(nodes):
     for scope, names in (("system", ["daemon", "rendezvous", "job@demo"]), ("user", ["daemon"])):
         units = [f"/usr/lib/systemd/{scope}/ddprun-{name}.service" for name in names]
-        verify = f"XDG_RUNTIME_DIR=/run HOME=/tmp systemd-analyze --{scope} --man=no verify {' '.join(units)} 2>&1"
-        assert nodes[0].run("sh", "-c", verify) == ""
+        verify = f"systemd-analyze --{scope} --man=no verify {' '.join(units)} 2>&1"
+        assert nodes[0].run("XDG_RUNTIME_DIR=/run", "HOME=/tmp", "sh", "-c", verify) == ""

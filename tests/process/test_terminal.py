@@ -50,7 +50,8 @@ def test_trains_progress_is_one_bar(ddprun):
 def test_breakpoint_works(ddprun):
     script = ddprun.script(
         "debug.py",
-        "import os\nanswer = 6\nif os.environ['RANK'] == '0':\n    breakpoint()\nprint('went on')\n",
+        "import os\nanswer = 6\nif os.environ['RANK'] == '0':\n    breakpoint()\n"
+        "print('went on')\n",
     )
     with Terminal(ddprun, [DDPRUN, "--nproc-per-node", 2, script]) as terminal:
         terminal.wait_for("(Pdb)")

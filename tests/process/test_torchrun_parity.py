@@ -59,7 +59,8 @@ def workers_of(nodes):
         (["--standalone --nproc_per_node=2 SHOW -- '${local_rank}' x$local_rank '$$' $a --"], {}),
         (
             [
-                "--nnode 1 --nproc-per 2 --rol trainer --max_restarts 3 --rdzv_id=j --master_port PORT SHOW"
+                "--nnode 1 --nproc-per 2 --rol trainer --max_restarts 3 "
+                "--rdzv_id=j --master_port PORT SHOW"
             ],
             {},
         ),
@@ -81,7 +82,8 @@ def workers_of(nodes):
         ),
         (
             [
-                "--nnodes 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:PORT --rdzv-id 5 --local-addr 127.0.0.1 SHOW"
+                "--nnodes 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:PORT "
+                "--rdzv-id 5 --local-addr 127.0.0.1 SHOW"
             ]
             * 2,
             {},
@@ -127,7 +129,8 @@ def test_the_argument_of_torch_distributed_launch(ddprun, spelling, flag):
         ("-r 3", {}),
         ("--tee 0:1,1:3 --redirects 0:2 --role w", {}),
         (
-            "-t 3 --local-ranks-filter 1 --duplicate-stdout-filters 'out 1,,,zzz' --duplicate-stderr-filters err",
+            "-t 3 --local-ranks-filter 1 --duplicate-stdout-filters 'out 1,,,zzz' "
+            "--duplicate-stderr-filters err",
             {},
         ),
         ("--tee 1", {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${role_name}/${rank}> "}),
@@ -135,7 +138,8 @@ def test_the_argument_of_torch_distributed_launch(ddprun, spelling, flag):
 )
 def test_logs_have_the_same_layout_and_contents(ddprun, tmp_path, flags, env):
     ddprun.script("talk", '#!/bin/sh\necho "out $RANK, and on"\necho "err $RANK" >&2\n')
-    line = f"--nproc-per-node 2 --master-port PORT --rdzv-id job --log-dir LOGS {flags} --no-python ./talk"
+    line = f"--nproc-per-node 2 --master-port PORT --rdzv-id job --log-dir LOGS"
+    line += f" {flags} --no-python ./talk"
     both = run_both(ddprun, [line], env)
 
     def results(number):

@@ -165,7 +165,8 @@ TEST_CASE("derived ports differ, and lie below the ephemeral range") {
 TEST_CASE("GPUs per task become a total of the same type") {
   const auto read =
       reader_of({{"SLURM_GPUS_PER_TASK", "a100:2"}, {"SLURM_TASKS_PER_NODE", "2(x2),1"}});
-  const std::string options = join(plan_srun(SlurmJob{.nodes = 3}, 2, {}, read).options, " ");
+  const std::string options =
+      join(plan_srun(SlurmJob{.nodes = 3}, protocol::NodeRange{2, 2}, {}, read).options, " ");
   CHECK(contains(options, "--gpus=a100:10"));
   CHECK(!contains(options, "--nodes"));
 }

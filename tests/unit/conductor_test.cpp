@@ -1,0 +1,107 @@
+#include "launcher/fan_out/conductor.hpp"
+
+#include <csignal>
+#include <set>
+
+#include "catch.hpp"
+#include "dice.hpp"
+
+namespace ddprun::test {
+namespace {
+
+Conductor::Cast cast_of(int nodes) {
+  return {.hosts = std::vector<std::string>(nodes, "gpu"),
+          .launcher_host = "login",
+          .needs_server = true,
+          .node_timeout = 120s};
+}
+
+// Checks every action against what a real transport could take.
+class Stage {
+ public:
+  explicit Stage(int nodes) : conductor(cast_of(nodes)) { perform(conductor.start()); }
+
+  void perform(const conductor::Actions& actions) {
+    for (const conductor::Action& action : actions) {
+      REQUIRE(!conclusion);
+      if (const auto* const open = std::get_if<conductor::Open>(&action)) {
+        REQUIRE(opening.insert(open->node).second);
+        REQUIRE(opening.size() <= Conductor::most_opening);
+      } else if (const auto* const order = std::get_if<conductor::GiveOrder>(&action)) {
+        REQUIRE((ready.erase(order->node) == 1 && order->server.has_value() == (order->node != 0)));
+        ordered.insert(order->node);
+      } else if (const auto* const tell = std::get_if<conductor::Tell>(&action)) {
+        REQUIRE((ready.contains(tell->node) || ordered.contains(tell->node)));
+      } else if (const auto* const hang_up = std::get_if<conductor::HangUp>(&action)) {
+        for (std::set<int>* nodes : {&opening, &ready, &ordered}) nodes->erase(hang_up->node);
+      } else if (const auto* const end = std::get_if<conductor::Conclude>(&action)) {
+        conclusion = *end;
+      }
+    }
+  }
+
+  void greet(int node) {
+    opening.erase(node);
+    ready.insert(node);
+    perform(conductor.on_ready(node));
+    if (node == 0) perform(conductor.on_server({}));
+  }
+
+  void end(int node, const tether::Ended& ended) {
+    perform(conductor.on_ended(node, ended));
+    perform(conductor.on_gone(node, {}));
+  }
+
+  Conductor conductor;
+  std::set<int> opening, ready, ordered;
+  std::optional<conductor::Conclude> conclusion;
+};
+
+int exit_code_after(const tether::Ended& first, const tether::Ended& second) {
+  Stage stage(2);
+  stage.greet(1);
+  stage.greet(0);
+  stage.end(0, first);
+  stage.end(1, second);
+  return stage.conclusion->exit_code;
+}
+
+tether::Ended ending(int code, bool is_shared) {
+  return {{.causes = std::vector<Cause>(code == 0 ? 0 : 1, {.exit_code = code}), .nodes = 2},
+          is_shared};
+}
+
+}  // namespace
+
+TEST_CASE("the server's verdict beats a node's own, and then a failure beats a success") {
+  CHECK(exit_code_after(ending(125, false), ending(7, true)) == 7);
+  CHECK(exit_code_after(ending(7, true), ending(125, false)) == 7);
+  CHECK(exit_code_after(ending(0, false), ending(7, false)) == 7);
+}
+
+TEST_CASE("a launch concludes once, and succeeds only if nothing went wrong") {
+  for (int seed = 0; seed < 300; ++seed) {
+    INFO("seed " << seed);
+    Dice dice(seed);
+    Stage stage(dice.between(1, 30));
+    const auto any_of = [&](const std::set<int>& nodes) {
+      return *std::next(nodes.begin(), dice.below(static_cast<int>(nodes.size())));
+    };
+    bool went_wrong = false;
+    while (!stage.opening.empty()) {
+      const int trouble = dice.below(60);
+      went_wrong = went_wrong || trouble < 2;
+      if (trouble == 0) stage.perform(stage.conductor.on_stop(SIGTERM));
+      if (trouble == 1) stage.perform(stage.conductor.on_gone(any_of(stage.opening), {}));
+      if (trouble > 1) stage.greet(any_of(stage.opening));
+    }
+    while (!went_wrong && !stage.ordered.empty()) stage.end(any_of(stage.ordered), ending(0, true));
+    // After trouble, even nodes that say nothing more cannot hold the launcher.
+    for (int beat = 0; beat < 61 && !stage.conclusion; ++beat)
+      stage.perform(stage.conductor.on_heartbeat(true));
+    REQUIRE(stage.conclusion);
+    REQUIRE((stage.conclusion->exit_code != 0) == went_wrong);
+  }
+}
+
+}  // namespace ddprun::test
