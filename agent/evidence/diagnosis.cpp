@@ -77,6 +77,19 @@ bool is_victim(std::optional<Finding> finding) {
   return finding == Finding::lost_peer || finding == Finding::timed_out;
 }
 
+// A wrapper that survived its program's error, and then failed in a way of its own.
+bool failed_for_itself(const WorkerFacts& worker) {
+  constexpr Duration at_once = 500ms;
+  if (!worker.exit || worker.exit->is_success() || !worker.trainer || !worker.trainer->error)
+    return false;
+  const TrainerFacts& trainer = *worker.trainer;
+  const bool passed_it_on =
+      worker.exit->code == trainer.error->exit_code ||
+      (worker.exit->signal == 0 &&
+       worker.exit->at - trainer.ended_at.value_or(worker.exit->at) < at_once);
+  return trainer.pid != worker.pid && trainer.ended_at && !passed_it_on;
+}
+
 class Diagnosis {
  public:
   Diagnosis(const WorkerFacts& worker, const NodeFacts& node, TimePoint now)
@@ -90,7 +103,8 @@ class Diagnosis {
                 .gpu = printable(worker.gpu, 80),
                 .alive = !worker.exit && worker.spawn_error == 0} {
     // A wrapper that went on for long has put its last program behind it.
-    if (worker.trainer && end_ - worker.trainer->ended_at.value_or(end_) < recent_error) {
+    if (worker.trainer && end_ - worker.trainer->ended_at.value_or(end_) < recent_error &&
+        !failed_for_itself(worker)) {
       trainer_ = *worker.trainer;
       report_.pid = trainer_.pid;
     }
@@ -135,10 +149,19 @@ class Diagnosis {
 
   void reported_error(const WorkerError& error) {
     when_ = trainer_.error_at;
-    from_error(error, Finding::raised, "raised an exception");
+    if (error.is_exit) {
+      from_error(
+          error, Finding::exited,
+          fmt::format("exited with code {}, but for a thread that it waits for", error.exit_code));
+    } else {
+      from_error(error, Finding::raised, "raised an exception");
+    }
     const bool is_wrapped = trainer_.pid != worker_.pid;
     if (is_wrapped && worker_.exit && worker_.exit->code != 0) {
       report_.exit_code = worker_.exit->code;
+      // The wrapper may have failed for a reason of its own, with the same code.
+      const TimePoint written = std::max(worker_.out.last_written, worker_.err.last_written);
+      if (written > trainer_.ended_at.value_or(written) + 100ms) add_last_line_unless_shown();
     } else if (is_wrapped && trainer_.ended_at && report_.finding == Finding::raised) {
       // Its wrapper may mean to carry on, so this is a fault only if nothing better turns up.
       report_.finding = Finding::unwinding;
@@ -186,13 +209,24 @@ class Diagnosis {
     std::optional<WorkerError> error = worker_.recorded_error;
     if (!error && exit.code == 1 && !trainer_.left_at)
       error = final_traceback(recent(worker_.err, recent_error));
+    const std::optional<WorkerError>& handled = trainer_.answer.in_flight;
     if (error) {
       from_error(*error, Finding::raised, "raised an exception");
+    } else if (handled && handled->is_exit && handled->exit_code == exit.code) {
+      from_error(*handled, Finding::exited,
+                 fmt::format("exited with code {} on an exception", exit.code));
+      add_last_line_unless_shown();
     } else {
       set(Finding::exited, fmt::format("exited with code {}", exit.code));
       read_last_words(program_end);
     }
     report_.exit_code = exit.code;
+  }
+
+  void add_last_line_unless_shown() {
+    for (const std::string& line : last(last_lines(), 1)) {
+      if (std::ranges::count(report_.evidence, line) == 0) report_.evidence.push_back(line);
+    }
   }
 
   // A shell exits with 128 + the signal that killed its program.

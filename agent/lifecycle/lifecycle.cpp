@@ -374,11 +374,12 @@ void Lifecycle::check_server() {
 }
 
 void Lifecycle::give_up_joining() {
-  conclude({.causes = {join_.fault.value_or(rendezvous_cause(
-                fmt::format("could not reach {} within {}: {}", server_name_,
-                            duration_text(join_.timeouts.join), link_trouble_),
-                "check that ddprun runs on that node with the same endpoint, and that no firewall "
-                "blocks the port; --join-timeout waits longer"))}});
+  conclude({.causes = {join_.fault.value_or(
+                rendezvous_cause(fmt::format("could not reach {} within {}: {}", server_name_,
+                                             duration_text(join_.timeouts.join), link_trouble_),
+                                 "check that ddprun runs on that node with the same endpoint and, "
+                                 "if it has a --node-rank, with 0, and that no firewall blocks the "
+                                 "port; --join-timeout waits longer"))}});
 }
 
 // Nobody elects a leader: each node that misses the server judges from what it has seen itself.

@@ -1,5 +1,6 @@
 #include "agent/workers/polite_stop.hpp"
 
+#include <algorithm>
 #include <csignal>
 #include <utility>
 
@@ -30,7 +31,9 @@ void PoliteStop::check() {
   bool all_gone = true;
   for (std::size_t index = 0; index < workers_.size(); ++index) {
     tend(workers_[index], targets_[index]);
-    all_gone = all_gone && !workers_[index].is_alive() && targets_[index].process.has_ended();
+    const bool heirs_are_gone = tend_heirs(targets_[index]);
+    all_gone = all_gone && heirs_are_gone && !workers_[index].is_alive() &&
+               targets_[index].process.has_ended();
   }
   if (all_gone) {
     std::exchange(on_all_gone_, nullptr)();
@@ -65,6 +68,15 @@ void PoliteStop::tend(const Worker& worker, Target& target) const {
   for (const int sleeper : descent.sleepers) ProcessHandle::open(sleeper).send(SIGTERM);
 }
 
+// True when none is left.
+bool PoliteStop::tend_heirs(Target& target) const {
+  if (target.heirs.empty()) return true;
+  if (target.process.has_ended() && !std::exchange(target.heirs_were_asked, true)) {
+    for (const ProcessHandle& heir : target.heirs) heir.send(signal_);
+  }
+  return std::ranges::all_of(target.heirs, &ProcessHandle::has_ended);
+}
+
 void PoliteStop::ask(const Worker& worker, Target& target, int pid) const {
   const bool is_first = !std::exchange(target.is_chosen, true);
   target.process = ProcessHandle::open(pid);
@@ -74,6 +86,13 @@ void PoliteStop::ask(const Worker& worker, Target& target, int pid) const {
       worker.last_finding == Finding::raised || worker.last_finding == Finding::unwinding;
   if (after_failure_ && is_first && is_leaving && !target.was_guessed) return;
 
+  // With no handler it may be a wrapper in any language, around a program that has one.
+  if (!after_failure_ && is_first && !proc::signals_of(pid).catches(signal_)) {
+    for (const int child : proc::children_of(pid)) {
+      if (proc::signals_of(child).catches(signal_) && !runs_in_background(child))
+        target.heirs.push_back(ProcessHandle::open(child));
+    }
+  }
   target.process.send(proc::signals_of(pid).ignores(signal_) ? SIGTERM : signal_);
   target.process.send(SIGCONT);
   if (worker.is_alive()) worker.process.send(SIGCONT);

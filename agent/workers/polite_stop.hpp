@@ -20,12 +20,15 @@ class PoliteStop {
  private:
   struct Target {
     ProcessHandle process;
+    std::vector<ProcessHandle> heirs;  // to be asked once the process has died of its signal
+    bool heirs_were_asked = false;
     bool is_chosen = false;
     bool was_guessed = false;
     TimePoint last_seen;
   };
 
   void tend(const Worker& worker, Target& target) const;
+  bool tend_heirs(Target& target) const;
   void ask(const Worker& worker, Target& target, int pid) const;
 
   const std::deque<Worker>& workers_;

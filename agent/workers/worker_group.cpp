@@ -153,7 +153,8 @@ void WorkerGroup::on_exited(int local_rank, int wait_status, TimePoint at) {
   } else if (!exit.is_success()) {
     emit_(lifecycle::WorkerFailed{.settle = has_error || !is_isolated_crash(exit)});
   } else {
-    if (has_error) {
+    // A wrapper that went on for long meant to.
+    if (has_error && at - trainer->closed_at.value_or(at) < 500ms) {
       console_.say(fmt::format("rank {} exited with code 0, although its program failed: {}",
                                worker.facts.rank, printable(trainer->facts.error->summary)));
     }

@@ -87,37 +87,38 @@ void WorkerSocket::on_hello(Connection& connection, const protocol::Hello& hello
 void WorkerSocket::on_message(Worker& worker, Registrant& registrant,
                               protocol::WorkerMessage& message) {
   TrainerFacts& facts = registrant.facts;
-  std::visit(
-      Overloaded{
-          [&](protocol::Failing& failing) {
-            on_failing(worker, registrant, std::move(failing.error));
-          },
-          [&](protocol::Leaving) {
-            if (facts.left_at) return;
-            facts.left_at = Clock::now();
-            emit_(lifecycle::WorkerChanged{});
-          },
-          [&](protocol::Answer& answer) {
-            registrant.owes_answer = false;
-            // An exception that was in flight once stays the best account of this rank.
-            if (!answer.in_flight || (facts.answer.in_flight &&
-                                      facts.answer.in_flight->summary == answer.in_flight->summary))
-              return;
-            facts.answer = std::move(answer);
-            facts.answer_at = Clock::now();
-            emit_(lifecycle::WorkerChanged{});
-          },
-          [&](protocol::Posting& posting) {
-            posting.rank = worker.facts.rank;
-            emit_(std::move(posting));
-          },
-          [&](protocol::Lookup& lookup) {
-            registrant.waiting_for.insert(lookup);
-            emit_(std::move(lookup));
-          },
-          [](const auto&) {},
-      },
-      message);
+  std::visit(Overloaded{
+                 [&](protocol::Failing& failing) {
+                   on_failing(worker, registrant, std::move(failing.error));
+                 },
+                 [&](protocol::Leaving) {
+                   if (facts.left_at) return;
+                   facts.left_at = Clock::now();
+                   emit_(lifecycle::WorkerChanged{});
+                 },
+                 [&](protocol::Answer& answer) {
+                   registrant.owes_answer = false;
+                   // An exception that was in flight once stays the best account of this rank.
+                   if (!answer.in_flight ||
+                       (facts.answer.in_flight &&
+                        facts.answer.in_flight->summary == answer.in_flight->summary &&
+                        !answer.in_flight->is_exit))
+                     return;
+                   facts.answer = std::move(answer);
+                   facts.answer_at = Clock::now();
+                   emit_(lifecycle::WorkerChanged{});
+                 },
+                 [&](protocol::Posting& posting) {
+                   posting.rank = worker.facts.rank;
+                   emit_(std::move(posting));
+                 },
+                 [&](protocol::Lookup& lookup) {
+                   registrant.waiting_for.insert(lookup);
+                   emit_(std::move(lookup));
+                 },
+                 [](const auto&) {},
+             },
+             message);
 }
 
 void WorkerSocket::on_failing(const Worker& worker, Registrant& registrant,

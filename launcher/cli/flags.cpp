@@ -110,7 +110,14 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
 }
 
 std::string suggestion_for(const std::string& name, std::span<const Flag> among) {
-  const auto distance = [&](const Flag& flag) { return edit_distance(name, flag.name); };
+  if (name == "use-env") return "workers always get LOCAL_RANK in the environment, so drop it";
+  // It may also be a mistyped abbreviation, which is a worse guess.
+  const auto distance = [&](const Flag& flag) {
+    const std::size_t to_whole = edit_distance(name, flag.name);
+    return name.size() < 5
+               ? to_whole
+               : std::min(to_whole, edit_distance(name, flag.name.substr(0, name.size())) + 1);
+  };
   const Flag& nearest = *std::ranges::min_element(among, {}, distance);
   if (distance(nearest) > std::max<std::size_t>(2, name.size() / 3)) return "see ddprun --help";
   return fmt::format("did you mean --{}?", nearest.name);

@@ -149,6 +149,8 @@ std::string plan_meeting(const CommandLine& line, AgentConfig& config) {
   const bool is_named = names_endpoint(line);
   const bool has_port =
       given(line, "master-port") != nullptr || given(line, "rdzv-endpoint") != nullptr;
+  // No other node could find a port that the kernel picks.
+  if (config.nodes.min == 1 && meeting.endpoint.port == 0) config.nodes.max = 1;
   if (config.nodes.max == 1) {
     meeting.fixed_master_port = is_static && has_port;
     config.advertised_address.clear();

@@ -125,6 +125,11 @@ void plan_program(const CommandLine& line, const Installation& installation,
   auto resolved = resolve_program(line, installation, read_variable, config.host);
   if (auto* const program = std::get_if<Program>(&resolved)) {
     config.program = std::move(*program);
+    const std::string& name = line.program.front();
+    if (config.program.invocation.size() > 1 && name.ends_with(".sh")) {
+      config.notes.push_back(
+          fmt::format("warning: {} is run by Python; a shell script needs chmod +x", name));
+    }
   } else {
     config.fault = std::get<Cause>(resolved);
   }

@@ -120,11 +120,16 @@ void MeetingPoint::host_or_dial() {
       net::names_this_machine(resolution_.addresses) && try_to_host()) {
     return;
   }
+  waits_for_own_machine_ = plan_.hosting == Hosting::elsewhere && !job_has_started_ &&
+                           !plan_.endpoint.is_loopback() && plan_.fixed_master_port &&
+                           net::names_this_machine(resolution_.addresses);
   dial_ = std::make_unique<net::Dial>(
       loop_, resolution_.addresses, plan_.endpoint.port, dial_timeout,
       [this](std::unique_ptr<net::Stream> stream, const std::string& error) {
         if (!stream) {
-          retry(error);
+          retry(error + (waits_for_own_machine_
+                             ? "; that address is this machine's, but this is not node rank 0"
+                             : ""));
           return;
         }
         resolution_.addresses = {stream->remote_address()};

@@ -73,6 +73,7 @@ class MeetingPoint {
   Duration retry_delay_{};
   std::minstd_rand jitter_;
   bool job_has_started_ = false;
+  bool waits_for_own_machine_ = false;
   std::size_t ports_tried_ = 0;
   std::string first_ports_reason_;
 

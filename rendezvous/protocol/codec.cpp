@@ -51,7 +51,7 @@ BOOST_DESCRIBE_STRUCT(Relay, (), (signal))
 
 BOOST_DESCRIBE_ENUM(Blame, unknown, own_fault, lost_peer, timed_out, mismatch)
 BOOST_DESCRIBE_STRUCT(Hello, (), (rank, answers_questions))
-BOOST_DESCRIBE_STRUCT(WorkerError, (), (summary, lines, earlier, blame, exit_code, advice))
+BOOST_DESCRIBE_STRUCT(WorkerError, (), (summary, lines, earlier, blame, exit_code, advice, is_exit))
 BOOST_DESCRIBE_STRUCT(Failing, (), (error))
 BOOST_DESCRIBE_STRUCT(Answer, (), (in_flight, caught))
 

@@ -29,6 +29,7 @@ struct WorkerError {
   Blame blame = Blame::unknown;      // unknown: the agent goes by the text
   int exit_code = exit_code::failure;
   std::string advice;
+  bool is_exit = false;  // the program chose to exit, perhaps on catching this
 };
 
 // The worker is going to exit because of this error.

@@ -67,22 +67,24 @@ def test_pip_installs_a_wheel_and_a_git_url(ddprun, tmp_path):
     for words in (["init"], ["add", "."], [*author, "commit", "-m", "As checked out"]):
         run("git", *words, cwd=source)
 
-    # With relative paths, ccache spares the second build.
+    # The packaging is under test here. Optimising it all again would take minutes.
     env = ddprun.environment | {
-        "CCACHE_BASEDIR": "/",
-        "CCACHE_NOHASHDIR": "1",
-        "SKBUILD_BUILD_DIR": "build",
-        # The packaging is under test here. Optimising it all again would take minutes.
-        "SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0;DDPRUN_CUDA=OFF",
+        "SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0;DDPRUN_CUDA=OFF"
     }
-    run(PYTHON, "-m", "pip", "wheel", "--wheel-dir", tmp_path, source, env=env)
-    (wheel,) = tmp_path.glob("ddprun-*-py3-none-linux_*.whl")
-    shutil.rmtree(source / "build")
+    commit = run("git", "rev-parse", "HEAD", cwd=source).strip()
+    cache = tmp_path / "cache"
 
-    for name, origin in (("from-wheel", wheel), ("from-git", f"git+{source.as_uri()}")):
-        prefix = tmp_path / name
+    def origins():
+        yield f"git+{source.as_uri()}@{commit}"
+        # pip keeps the wheel that it built from a commit.
+        (wheel,) = cache.rglob("ddprun-*-py3-none-linux_*.whl")
+        shutil.rmtree(source)
+        yield shutil.copy(wheel, tmp_path)
+
+    for number, origin in enumerate(origins()):
+        prefix = tmp_path / f"environment{number}"
         run(PYTHON, "-m", "venv", prefix)
-        run(prefix / "bin/pip", "install", "--no-cache-dir", origin, env=env)
+        run(prefix / "bin/pip", "install", "--cache-dir", cache, origin, env=env)
         check_installation(ddprun, prefix)
 
         needed = re.findall(

@@ -1,13 +1,17 @@
 """--hosts with localhost: what every transport that relays the streams has in common."""
 
+import fcntl
 import os
 import re
 import signal
 import subprocess
+import sys
+import termios
 
 import pytest
 
 from harness.paths import DDPRUN, PYTHON, WORKERS
+from harness.processes import wait_until
 from harness.terminal import Terminal
 
 TWO = ["--hosts", "localhost,localhost"]
@@ -20,11 +24,14 @@ def test_more_nodes_than_are_opened_at_once(ddprun):
 
 def test_lines_of_all_nodes_arrive_whole_behind_a_slow_reader(ddprun):
     reader, writer = os.pipe()
-    job = ddprun.start(
-        *TWO, "--nproc-per-node", 2, "sh", "-c", "echo go >&2; seq 200000", stdout=writer
-    )
+    job = ddprun.start(*TWO, "--nproc-per-node", 2, "seq", 200000, stdout=writer)
     os.close(writer)
-    job.wait_for("go", 4)
+    capacity = fcntl.fcntl(reader, fcntl.F_GETPIPE_SZ)
+
+    def unread():
+        return int.from_bytes(fcntl.ioctl(reader, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+    wait_until(lambda: unread() > capacity / 2, "the pipe to fill")
     with open(reader) as pipe:
         lines = pipe.read().splitlines()
     assert job.wait() == 0

@@ -135,6 +135,13 @@ def test_every_node_claiming_rank_0_is_found_out_across_hosts(ddprun, network):
     assert summary == "node rank 0 is claimed twice, by gpu01 and by gpu02"
 
 
+def test_the_endpoints_owner_says_that_it_is_not_node_rank_0(ddprun, network):
+    (host,) = network.add("gpu01")
+    flags = ["--nnodes", 2, "--master-addr", host.address, "--node-rank", 1, "--join-timeout", 1]
+    node = ddprun.run(*flags, "true", prefix=host.enter, exit_code=125)
+    assert node.stderr.count("this machine's, but this is not node rank 0") >= 2
+
+
 def test_different_node_counts(ddprun):
     start = node_starter(ddprun)
     job = Job([start("--node-rank", 0), start("--node-rank", 1, "--nnodes", 3)])

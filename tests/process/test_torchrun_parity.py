@@ -138,7 +138,7 @@ def test_the_argument_of_torch_distributed_launch(ddprun, spelling, flag):
 )
 def test_logs_have_the_same_layout_and_contents(ddprun, tmp_path, flags, env):
     ddprun.script("talk", '#!/bin/sh\necho "out $RANK, and on"\necho "err $RANK" >&2\n')
-    line = f"--nproc-per-node 2 --master-port PORT --rdzv-id job --log-dir LOGS"
+    line = "--nproc-per-node 2 --master-port PORT --rdzv-id job --log-dir LOGS"
     line += f" {flags} --no-python ./talk"
     both = run_both(ddprun, [line], env)
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "catch.hpp"
 #include "launcher/cli/flags.hpp"
 #include "launcher/cli/values.hpp"
@@ -50,7 +52,18 @@ TEST_CASE("a flag beats its variable, and the last flag wins") {
   CHECK(config_of("", {{"PET_STANDALONE", "0"}, {"PET_NNODES", "2"}}).nodes.max == 2);
 }
 
+TEST_CASE("a mistyped abbreviation gets a suggestion") {
+  try {
+    find_flag("nprocs");
+    FAIL("it was accepted");
+  } catch (const UsageError& error) {
+    CHECK(contains(error.what(), "--nproc-per-node?"));
+  }
+}
+
 TEST_CASE("who hosts the server") {
+  CHECK(config_of("--nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint localhost:0").meeting.hosting ==
+        Hosting::alone);
   CHECK(config_of("--rdzv-endpoint gpu01:1").meeting.hosting == Hosting::alone);
   CHECK(config_of("--nnodes 2 --node-rank 0").meeting.hosting == Hosting::always);
   CHECK(config_of("--nnodes 2 --node-rank 1").meeting.hosting == Hosting::elsewhere);

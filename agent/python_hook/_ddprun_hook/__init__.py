@@ -14,11 +14,31 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import TracebackType
+    from types import FrameType, TracebackType
+    from typing import NoReturn
 
 _FORK_WARNING = r"This process .* is multi-threaded, use of fork"
 # How often to look for an uncaught exception that another excepthook kept to itself.
 _POLL_SECONDS = 1.0
+
+
+class _Exit:
+    """A call of sys.exit with a failure. It keeps no frame whose variables it would keep alive."""
+
+    def __init__(self, status: object, caller: "FrameType") -> None:
+        from . import describe
+
+        while caller.f_back is not None:
+            caller = caller.f_back
+        self._outermost, self._instruction = caller, caller.f_lasti
+        self.handled = sys.exc_info()[1] is not None
+        self.error = describe.exit_call(status, sys.exc_info()[1])
+
+    def is_held_up(self, main_thread: int) -> bool:
+        """Whether it has ended the program, and Python now waits for other threads."""
+        from . import describe
+
+        return self._outermost.f_lasti == self._instruction and describe.joins_threads(main_thread)
 
 
 class _Hook:
@@ -28,6 +48,7 @@ class _Hook:
         self._lock = _thread.RLock()
         self._has_failed = False
         self._crash_fd = -1
+        self._exit: _Exit | None = None
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         self._socket.settimeout(_POLL_SECONDS)
         try:
@@ -40,6 +61,7 @@ class _Hook:
 
         self._previous_excepthook = sys.excepthook
         sys.excepthook = self._on_exception
+        self._watch_sys_exit()
         atexit.register(self._on_exit)
         os.register_at_fork(
             before=self._before_fork,
@@ -59,6 +81,20 @@ class _Hook:
             _thread.start_new_thread(self._answer_questions, ())
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+    def _watch_sys_exit(self) -> None:
+        """Nothing else shows which error a program had caught when it chose to exit."""
+        real_exit = sys.exit
+
+        def exit(status: "str | int | None" = None, /) -> "NoReturn":
+            with _Harmless():
+                if os.getpid() == self._pid and _thread.get_ident() == self._main_thread:
+                    has_failed = status is not None and status != 0
+                    self._exit = _Exit(status, sys._getframe(1)) if has_failed else None
+            real_exit(status)
+
+        exit.__module__, exit.__qualname__, exit.__doc__ = "sys", "exit", real_exit.__doc__
+        sys.exit = exit
 
     def _is_connected(self) -> bool:
         # A program may close every descriptor, and open something else under our number.
@@ -93,6 +129,8 @@ class _Hook:
     def _on_exit(self) -> None:
         with _Harmless():
             if os.getpid() == self._pid and not self._report_if_failed():
+                if self._exit is not None and self._exit.handled:
+                    self._send("answer", f'{{"in_flight": {self._exit.error}, "caught": true}}')
                 self._send("leaving")
         self._let_go_of_socket()
 
@@ -110,15 +148,26 @@ class _Hook:
                         return
                 except _socket.timeout:
                     self._report_if_failed()
+                    self._report_if_held_up()
                     continue
                 if not self._report_if_failed():
                     self._answer()
+
+    def _report_if_held_up(self) -> None:
+        with self._lock:
+            if not self._has_failed and self._exit and self._exit.is_held_up(self._main_thread):
+                self._has_failed = True
+                self._send("failing", f'{{"error": {self._exit.error}}}')
 
     def _answer(self) -> None:
         with self._lock:
             from . import describe
 
             error = describe.exception_in_flight(self._main_thread)
+            if isinstance(error, SystemExit) and error.code and error.__context__:
+                description = describe.exit_call(error.code, error.__context__)
+                self._send("answer", f'{{"in_flight": {description}}}')
+                return
             if isinstance(error, SystemExit):
                 self._send("leaving")
                 error = None

@@ -48,6 +48,20 @@ def answer(error: BaseException) -> str:
     return json.dumps({"in_flight": _describe(error), "caught": _is_caught(error)})
 
 
+def exit_call(status: object, handled: BaseException | None) -> str:
+    """sys.exit(status), explained by the exception that was being handled if there was one."""
+    import json
+
+    code = (status % 256 or 1) if isinstance(status, int) else 1
+    cause = _describe(handled or SystemExit(status))
+    return json.dumps({**cause, "exit_code": code, "is_exit": True})
+
+
+def joins_threads(thread: int) -> bool:
+    outermost = list(_stack(thread))[-1:]
+    return [frame.f_code.co_name for frame in outermost] == ["_shutdown"]
+
+
 def _stack(thread: int) -> Iterator[FrameType]:
     frame = sys._current_frames().get(thread)
     while frame is not None:

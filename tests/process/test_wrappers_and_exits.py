@@ -1,0 +1,92 @@
+"""Programs that catch their errors, and wrappers that carry on or are not shells."""
+
+import signal
+
+import pytest
+
+from harness.paths import OLDEST_PYTHON, PYTHON, WORKERS
+
+CATCHING = """
+import os, sys, time
+def main():
+    try:
+        if os.environ["RANK"] == "1":
+            raise ValueError("the real cause")
+        while not os.path.exists("gone"):
+            time.sleep(0.01)
+        raise RuntimeError("[gloo/transport/tcp/pair.cc] Connection closed by peer")
+    except Exception:
+        sys.exit(4)
+    finally:
+        if os.environ["RANK"] == "1":
+            open("gone", "w").close()
+            time.sleep(float(sys.argv[1]))
+main()
+"""
+
+
+@pytest.mark.parametrize("clean_up", [0, 600])
+def test_an_error_that_is_caught_in_silence_and_turned_into_an_exit(ddprun, clean_up):
+    job = ddprun.job(
+        "--teardown-timeout", 1, ddprun.script("catching.py", CATCHING), clean_up, workers=1
+    )
+    report = job.agreed(4, rank=1, summary="ValueError: the real cause")
+    assert report["other_causes"] == []
+
+
+@pytest.mark.parametrize("python", [PYTHON, OLDEST_PYTHON])
+@pytest.mark.parametrize(("status", "code"), [("'bad config'", 1), ("3", 3)])
+def test_an_exit_that_a_thread_holds_up_ends_the_job(ddprun, need, python, status, code):
+    need(python.exists(), "Python 3.9 comes from conda-forge")
+    text = "import sys, threading\nthreading.Thread(target=threading.Event().wait).start()\n"
+    text += f"sys.exit({status})"
+    node = ddprun.run(ddprun.script("held.py", text), env={"PYTHON_EXEC": python}, exit_code=code)
+    assert (node.report["cause"]["kind"], node.report["cause"]["summary"]) == (
+        "exit",
+        f"SystemExit: {status.strip(chr(39))}",
+    )
+
+
+def test_an_exit_that_was_caught_is_no_failure(ddprun):
+    text = """
+import pickle, sys, threading, time
+assert pickle.loads(pickle.dumps(sys.exit)) is sys.exit
+try:
+    sys.exit(2)
+except SystemExit as caught:
+    assert caught.code == 2
+threading.Thread(target=time.sleep, args=(2.5,)).start()
+"""
+    assert len(ddprun.run(ddprun.script("caught.py", text)).stderr.splitlines()) == 2
+
+
+PROBE = '"$PYTHON_EXEC" -c "import apex" 2>/dev/null || echo no apex; sleep 1; '
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "shown"),
+    [("echo disk full >&2; exit 7", 7, "exited with code 7"), ("kill -SEGV ${$}", 139, "SIGSEGV")],
+)
+def test_a_probe_that_failed_earlier_is_not_the_cause(ddprun, ending, code, shown):
+    verdict = ddprun.run("sh", "-c", PROBE + ending, exit_code=code).verdict
+    assert shown in verdict and "ModuleNotFoundError" not in verdict
+
+
+def test_a_wrapper_that_fails_with_its_probes_code_has_its_last_line_shown(ddprun):
+    assert (
+        "disk full"
+        in ddprun.run("sh", "-c", PROBE + "echo disk full >&2; exit 1", exit_code=1).verdict
+    )
+
+
+def test_a_probe_that_failed_earlier_is_no_alarm(ddprun):
+    assert "apex" not in ddprun.run("sh", "-c", PROBE + "true").stderr
+
+
+def test_a_stop_reaches_the_program_behind_a_python_wrapper(ddprun):
+    text = "import subprocess, sys\nsubprocess.run([sys.executable, sys.argv[1]])"
+    node = ddprun.start(ddprun.script("wrapper.py", text), WORKERS / "signal_counter.py")
+    node.wait_for("ready")
+    node.signal(signal.SIGTERM)
+    assert node.wait() == 143
+    assert node.stdout.count("got SIGTERM") == node.stdout.count("saved") == 1
