@@ -28,7 +28,7 @@ void open_standard_streams() {
   }
 }
 
-int run_through_srun(const std::vector<std::string>& words) {
+int run_as_srun_wrapper(const std::vector<std::string>& words) {
   const auto divide = std::ranges::find(words, "--");
   const std::string usage = "ddprun-srun [srun options] -- [ddprun options] PROGRAM [ARGS...]";
   if (words.size() == 2 && (words.back() == "--help" || words.back() == "-h")) {
@@ -49,7 +49,7 @@ int launch(const std::vector<std::string>& words) {
   const std::string first = words.empty() ? "" : words.front();
   if (first == node_word) return run_as_node();
   if (first == job_word && words.size() == 2) return run_as_job(words.back());
-  if (first == "--through-srun") return run_through_srun(words);
+  if (first == "--through-srun") return run_as_srun_wrapper(words);
 
   const CommandLine line = parse_command_line(words, environment_variable);
   const std::string_view name = line.subcommand->name;

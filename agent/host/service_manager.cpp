@@ -25,10 +25,10 @@ ServiceManager::ServiceManager(net::EventLoop& loop)
   if (address_.empty()) return;
   if (address_.front() == '@') address_.front() = '\0';
   socket_.reset(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  const auto timeout = parse_number<std::uint32_t>(take_variable("WATCHDOG_USEC"));
+  const auto timeout = parse_number<std::uint32_t>(take_variable("WATCHDOG_USEC")).value_or(0);
   const bool is_ours =
       parse_number<int>(take_variable("WATCHDOG_PID")).value_or(getpid()) == getpid();
-  if (timeout > 0U && is_ours) feed_watchdog(std::chrono::microseconds(*timeout) / 3);
+  if (timeout > 0U && is_ours) feed_watchdog(std::chrono::microseconds(timeout) / 3);
 }
 
 void ServiceManager::set_status(std::string_view status) {

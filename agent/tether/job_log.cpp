@@ -28,9 +28,9 @@ std::map<std::int64_t, std::int64_t> list_log_files(const std::string& directory
   for (const auto& entry : std::filesystem::directory_iterator(directory, error)) {
     const std::string name = entry.path().filename();
     if (!name.starts_with(log_prefix)) continue;
-    const auto start = parse_number<std::int64_t>(name.substr(log_prefix.size()));
+    const auto start = parse_number<std::int64_t>(name.substr(log_prefix.size())).value_or(-1);
     const auto size = static_cast<std::int64_t>(entry.file_size(error));
-    if (start >= 0 && size > 0) files[*start] = size;
+    if (start >= 0 && size > 0) files[start] = size;
   }
   return files;
 }

@@ -66,9 +66,27 @@ int run_here(CommandLine& line, const std::optional<SlurmJob>& slurm,
 }
 
 // A container on a job's only node has no srun, and no need of it.
-bool can_do_without_srun(const SlurmJob& job) {
-  return job.nodes == 1 && job.is_on_node &&
+bool can_do_without_srun(const CommandLine& line, const SlurmJob& job) {
+  nodes_for_srun(line, job);  // refuses more nodes than there are
+  return job.nodes == 1 && job.parts == 1 && job.is_on_node &&
          (job.is_shell_in_step || !find_on_path("srun", environment_variable("PATH")));
+}
+
+int run_through_srun(const CommandLine& line, const std::vector<std::string>& words,
+                     const std::optional<std::vector<std::string>>& srun_options,
+                     const std::optional<SlurmJob>& slurm, const Installation& installation) {
+  if (!srun_options && slurm && slurm->parts > 1) {
+    throw UsageError(
+        fmt::format("this Slurm job has {} parts; start it as: srun --het-group=0-{} ddprun ...",
+                    slurm->parts, slurm->parts - 1));
+  }
+  const SrunCall call =
+      plan_srun(slurm, nodes_for_srun(line, slurm),
+                srun_options.value_or(std::vector<std::string>()), environment_variable);
+  const FanOut plan = plan_through_srun(line, installation, slurm, call, words);
+  if (!line.is_on("dry-run")) return run_fan_out(plan).value_or(exit_code::infrastructure);
+  return print(
+      fmt::format("ddprun: would run: {}\n", shell_words(srun_words(call, installation, words))));
 }
 
 std::vector<std::string> describe_nodes(const FanOut& plan) {
@@ -138,21 +156,8 @@ int run_command(CommandLine line, const std::vector<std::string>& words,
     return fan_out(line, plan_hosts(line, installation)).value_or(exit_code::infrastructure);
   }
 
-  if (srun_options || (slurm && needs_srun(line, *slurm))) {
-    if (!srun_options && slurm->parts > 1) {
-      throw UsageError(
-          fmt::format("this Slurm job has {} parts; start it as: srun --het-group=0-{} ddprun ...",
-                      slurm->parts, slurm->parts - 1));
-    }
-    const SrunCall call =
-        plan_srun(slurm, nodes_for_srun(line, slurm),
-                  srun_options.value_or(std::vector<std::string>()), environment_variable);
-    if (srun_options || !can_do_without_srun(*slurm)) {
-      const FanOut plan = plan_through_srun(line, installation, slurm, call, words);
-      if (!line.is_on("dry-run")) return run_fan_out(plan).value_or(exit_code::infrastructure);
-      return print(fmt::format("ddprun: would run: {}\n",
-                               shell_words(srun_words(call, installation, words))));
-    }
+  if (srun_options || (slurm && needs_srun(line, *slurm) && !can_do_without_srun(line, *slurm))) {
+    return run_through_srun(line, words, srun_options, slurm, installation);
   }
   // A job of one node has no use for the config, and should not fail for it.
   const bool may_use_config = has_several_nodes(line) && (!slurm || names_endpoint(line));

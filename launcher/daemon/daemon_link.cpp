@@ -105,7 +105,7 @@ void DaemonLink::beat() {
   heartbeat_.after(tether::heartbeat_interval, [this] { beat(); });
 }
 
-void DaemonLink::fail(const std::string& reason) {
+void DaemonLink::fail(const std::string& reason) const {
   const auto on_broken = handlers_.on_broken;
   on_broken(reason);
 }

@@ -39,7 +39,7 @@ class DaemonLink {
   void attach(std::unique_ptr<net::Stream> stream);
   void on_data(std::string_view bytes);
   void beat();
-  void fail(const std::string& reason);
+  void fail(const std::string& reason) const;
 
   net::EventLoop& loop_;
   const Daemon& daemon_;

@@ -133,9 +133,10 @@ FanOut plan_daemons(CommandLine& line, const SiteConfig& config, const Installat
     plan.notes.push_back(fmt::format("job {} runs on {}", id.value, join(names, ", ")));
 
   using Bond = service::Follow::Bond;
-  service::Start start{.follow = {.job_id = id.value,
-                                  .to_the_end = true,
-                                  .bond = detaches ? Bond::until_started : Bond::for_life},
+  const service::Follow follow{.job_id = id.value,
+                               .to_the_end = true,
+                               .bond = detaches ? Bond::until_started : Bond::for_life};
+  service::Start start{.follow = follow,
                        .user = user_name(),
                        .command = plan.run.agent.command_text,
                        .nodes = static_cast<int>(daemons.size()),

@@ -48,9 +48,9 @@ net::Endpoint read_listen_address(const Setting& setting, int default_port) {
   return address;
 }
 
-ServerHost::ServerHost(const CommandLine& line, const net::Endpoint& address)
+ServerHost::ServerHost(const CommandLine& line, net::Endpoint address)
     : logs_to_journal_(stderr_is_journal()),
-      address_(address),
+      address_(std::move(address)),
       door_(listen_at(loop_, address_), junk_) {
   raise_soft_limits();
   survive_failed_writes();

@@ -31,7 +31,7 @@ class ServerHost {
   };
 
   // Throws UsageError, or std::runtime_error if a port cannot be had.
-  ServerHost(const CommandLine& line, const net::Endpoint& address);
+  ServerHost(const CommandLine& line, net::Endpoint address);
 
   net::EventLoop& loop() { return loop_; }
   JunkLog& junk() { return junk_; }

@@ -171,12 +171,11 @@ void Coordinator::start() {
 
 // No worker starts before every node has passed its checks and node 0 serves the store.
 void Coordinator::on_ready(Member& member) {
-  if (!stand_ins_.empty()) {
-    send(member, protocol::Start{});  // the others may have started before the server went away
-  } else if (!std::exchange(member.is_ready, true)) {
-    if (++ready_nodes_ == std::ssize(nodes_)) broadcast(protocol::Start{});
-  } else if (ready_nodes_ == std::ssize(nodes_)) {
+  // In a resumed job, the others may have started before the server went away.
+  if (!stand_ins_.empty() || ready_nodes_ == std::ssize(nodes_)) {
     send(member, protocol::Start{});
+  } else if (!std::exchange(member.is_ready, true) && ++ready_nodes_ == std::ssize(nodes_)) {
+    broadcast(protocol::Start{});
   }
 }
 

@@ -26,7 +26,7 @@ bool Coordinator::can_resume(const protocol::Join& join) const {
 void Coordinator::resume(LinkId link, Applicant applicant) {
   Member& member = members_[applicant.join.token];
   static_cast<Applicant&>(member) = std::move(applicant);
-  member.assignment = *member.join.held;
+  member.assignment = member.join.held.value_or(protocol::Assignment{});
   member.joined_at = now_;
 
   if (nodes_.empty()) {

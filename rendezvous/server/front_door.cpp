@@ -41,7 +41,8 @@ void FrontDoor::limit_handshakes(net::EventLoop& loop, Duration time) {
 
 void FrontDoor::expire(std::uint64_t below_id, Duration interval) {
   silent_.erase(silent_.begin(), silent_.lower_bound(below_id));
-  expiry_->after(interval, [this, present = next_id_, interval] { expire(present, interval); });
+  if (expiry_)
+    expiry_->after(interval, [this, present = next_id_, interval] { expire(present, interval); });
 }
 
 void FrontDoor::greet(std::unique_ptr<net::Stream> stream) {
