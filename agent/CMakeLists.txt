@@ -2,7 +2,10 @@ add_library(ddprun_agent STATIC
   agent.cpp
   node_setup.cpp
   devices/cpu_binding.cpp
+  devices/gpu_health.cpp
+  devices/gpu_reporter.cpp
   devices/inventory.cpp
+  devices/nvml.cpp
   devices/pinning.cpp
   devices/visible_gpus.cpp
   evidence/diagnosis.cpp
@@ -36,6 +39,14 @@ add_library(ddprun_agent STATIC
   tether/job_log.cpp
   tether/messages.cpp
   tether/tether.cpp
+  watch/activity.cpp
+  watch/debuggers.cpp
+  watch/gpu_watch.cpp
+  watch/progress_tracker.cpp
+  watch/ras_reply.cpp
+  watch/ras_watch.cpp
+  watch/surveyor.cpp
+  watch/watcher.cpp
   workers/broadcast_watch.cpp
   workers/placeholders.cpp
   workers/polite_stop.cpp
@@ -48,7 +59,8 @@ target_link_libraries(ddprun_agent
   PUBLIC ddprun_rendezvous
   PRIVATE Boost::headers nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
-foreach(file sitecustomize.py _ddprun_hook/__init__.py _ddprun_hook/describe.py _ddprun_hook/slurm.py)
+foreach(file sitecustomize.py _ddprun_hook/__init__.py _ddprun_hook/describe.py
+             _ddprun_hook/progress.py _ddprun_hook/slurm.py)
   configure_file(python_hook/${file} "${PROJECT_BINARY_DIR}/${DDPRUN_LIBEXEC}/python/${file}" COPYONLY)
   cmake_path(GET file PARENT_PATH folder)
   install(FILES python_hook/${file} DESTINATION "${DDPRUN_ROOT}${DDPRUN_LIBEXEC}/python/${folder}")

@@ -21,7 +21,7 @@
 #include "agent/process/signals.hpp"
 #include "agent/tether/control_socket.hpp"
 #include "rendezvous/client/meeting_point.hpp"
-#include "rendezvous/net/blocked_signals.hpp"
+#include "rendezvous/protocol/blocked_signals.hpp"
 #include "rendezvous/protocol/timing.hpp"
 #include "rendezvous/verdict/causes.hpp"
 
@@ -130,6 +130,14 @@ class Agent {
     return status;
   }
 
+  void ask_for_picture() {
+    if (state_ == "running") {
+      handle(Observed{protocol::WantsPicture{}});
+    } else {
+      control_.show({"there are no stacks: the job is " + std::string(state_)});
+    }
+  }
+
   void obey(tether::Message& message) {
     if (tether_) {
       tether_->obey(message);
@@ -189,8 +197,16 @@ class Agent {
   void carry_out(ForwardSignal forward) { workers_.forward(forward.signal); }
   void carry_out(Examine examine) { workers_.examine(examine.settle); }
 
+  void carry_out(protocol::Survey& survey) { workers_.survey(std::move(survey)); }
+  void carry_out(const protocol::Picture& picture) { control_.show(picture.lines); }
+
+  void carry_out(const Print& print) {
+    if (config_.voice.value_or(0) == 0) console_.show(StandardStream::out, -1, "", print.text);
+  }
+
   void carry_out(AskToEnd ask) {
     state_ = "ending";
+    control_.show({"there are no stacks: the job is ending"});
     workers_.ask_to_end(ask.signal, ask.after_failure);
   }
   void carry_out(Sweep sweep) { workers_.sweep(sweep.linger); }
@@ -199,7 +215,10 @@ class Agent {
   void carry_out(const Say& say) {
     systemd_.set_status(say.text);
     const int last_speaker = say.topic == Say::Topic::server ? 1 : 0;
-    if (say.topic == Say::Topic::node || config_.voice <= last_speaker) console_.say(say.text);
+    if (say.topic != Say::Topic::node && config_.voice > last_speaker) return;
+    console_.say(say.text);
+    for (const std::string& line : say.details)
+      console_.print("    " + printable(line, 2 * max_line_bytes) + "\n");
   }
 
   void carry_out(const Prepare& prepare) {
@@ -289,8 +308,10 @@ class Agent {
   Lifecycle lifecycle_;
   net::SignalWatch signals_;
   std::optional<Tether> tether_;
-  ControlSocket control_{open_control_socket(),
-                         {[this] { return status(); }, [this](auto& message) { obey(message); }}};
+  ControlSocket control_{loop_,
+                         open_control_socket(),
+                         {[this] { return status(); }, [this](auto& message) { obey(message); },
+                          [this] { ask_for_picture(); }}};
   std::time_t began_ = std::time(nullptr);
   std::string_view state_ = "starting";
   net::Timer store_check_{loop_};

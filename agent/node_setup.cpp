@@ -93,6 +93,8 @@ NodeSetup set_up_node(const AgentConfig& config, const VisibleGpus& gpus,
                 .pins = std::move(pinning.pins),
                 .environment = current_environment()};
   if (setup.fault) return setup;
+  for (const std::string& warning : describe_holders(setup.plan.pins))
+    setup.notes.push_back(fmt::format("warning: on {}, {}", config.host, warning));
   if (config.numa_binding) bind_to_cpus(*config.numa_binding, gpus, setup);
   for (const std::string& shortage : shortages(survey_resources(), setup.plan.assignment.workers)) {
     setup.notes.push_back(fmt::format("warning: {} has {}", config.host, shortage));

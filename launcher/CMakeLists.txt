@@ -1,4 +1,14 @@
 add_library(ddprun_launcher STATIC
+  check/director.cpp
+  check/findings.cpp
+  check/links.cpp
+  check/messages.cpp
+  check/network_findings.cpp
+  check/noticeboard.cpp
+  check/participant.cpp
+  check/probe_child.cpp
+  check/profile.cpp
+  check/report.cpp
   cli/command_line.cpp
   cli/flags.cpp
   cli/help.cpp
@@ -32,6 +42,7 @@ add_library(ddprun_launcher STATIC
   report/dry_run.cpp
   report/job_view.cpp
   report/report_file.cpp
+  report/table.cpp
   report/verdict_text.cpp
   servers/daemon.cpp
   servers/metrics_server.cpp

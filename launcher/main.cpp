@@ -5,6 +5,8 @@
 #include <cstdio>
 #include <exception>
 
+#include "agent/devices/gpu_reporter.hpp"
+#include "launcher/check/participant.hpp"
 #include "launcher/cli/help.hpp"
 #include "launcher/cli/usage_error.hpp"
 #include "launcher/commands/jobs.hpp"
@@ -45,10 +47,13 @@ int run_as_srun_wrapper(const std::vector<std::string>& words) {
 }
 
 int launch(const std::vector<std::string>& words) {
-  // These three are for ddprun's own use.
+  // These are for ddprun's own use.
   const std::string first = words.empty() ? "" : words.front();
   if (first == node_word) return run_as_node();
   if (first == job_word && words.size() == 2) return run_as_job(words.back());
+  if (first == gpu_reporter_word) return run_gpu_reporter({words.begin() + 1, words.end()});
+  if (first == check::participant_word)
+    return check::run_participant({words.begin() + 1, words.end()});
   if (first == "--through-srun") return run_as_srun_wrapper(words);
 
   const CommandLine line = parse_command_line(words, environment_variable);

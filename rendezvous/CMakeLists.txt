@@ -1,5 +1,6 @@
 # The protocol stands alone and has no Asio, because workers link it.
 add_library(ddprun_protocol STATIC
+  protocol/agent_connection.cpp
   protocol/codec.cpp
   protocol/framing.cpp
   protocol/text.cpp)
@@ -17,6 +18,7 @@ add_library(ddprun_rendezvous STATIC
   coordinator/coordinator.cpp
   coordinator/coordinator_joining.cpp
   coordinator/coordinator_resuming.cpp
+  coordinator/coordinator_watching.cpp
   coordinator/gpu_shares.cpp
   coordinator/hub.cpp
   coordinator/inquest.cpp
@@ -31,6 +33,12 @@ add_library(ddprun_rendezvous STATIC
   server/front_door.cpp
   server/rendezvous_server.cpp
   server/store_server.cpp
+  stall/mismatch.cpp
+  stall/scene.cpp
+  stall/stacks.cpp
+  stall/stall.cpp
+  stall/stall_desk.cpp
+  stall/stragglers.cpp
   store/request.cpp
   store/store.cpp
   verdict/causes.cpp

@@ -20,6 +20,7 @@ function(ddprun_add_test name)
 endfunction()
 
 ddprun_add_test(unit_tests
+  unit/check_test.cpp
   unit/cli_test.cpp
   unit/conductor_test.cpp
   unit/coordinator_test.cpp
@@ -29,8 +30,10 @@ ddprun_add_test(unit_tests
   unit/output_test.cpp
   unit/protocol_test.cpp
   unit/site_test.cpp
+  unit/stall_test.cpp
   unit/store_test.cpp
-  unit/verdict_test.cpp)
+  unit/verdict_test.cpp
+  unit/watch_test.cpp)
 # These spend their time in the compiler, not in the run.
 target_compile_options(unit_tests PRIVATE -O0)
 
@@ -40,14 +43,10 @@ ddprun_add_test(simulation
   simulation/scenario.cpp
   simulation/simulation_test.cpp)
 
-# The stand-ins have NVIDIA's names, in a folder that only tests put on the library path.
-add_library(nvml_stand_in SHARED stand_ins/nvml.cpp)
-target_compile_features(nvml_stand_in PRIVATE cxx_std_20)
-set_target_properties(nvml_stand_in PROPERTIES
-  OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/stand_ins")
+include(stand_ins/StandIns.cmake)
 
 if(TARGET ddprun_training)
-  foreach(worker dump_gradients runtime_faults)
+  foreach(worker collectives dump_gradients kernels runtime_faults)
     add_executable(${worker} workers/${worker}.cpp)
     target_link_libraries(${worker} PRIVATE ddprun_training)
   endforeach()

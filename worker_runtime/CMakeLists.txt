@@ -1,18 +1,29 @@
 find_package(ZLIB QUIET)
 if(NOT ZLIB_FOUND)
-  ddprun_leave_out("the worker runtime and `train`" "zlib was not found")
+  ddprun_leave_out("the worker runtime, `train` and `probe`" "zlib was not found")
   return()
 endif()
 
 # Each back end is a module that the runtime loads when it is chosen, so one program runs on
 # machines with and without NVIDIA's libraries.
 add_library(ddprun_runtime SHARED
+  collectives/collective_log.cpp
+  collectives/communicator.cpp
+  collectives/gradients.cpp
+  collectives/operation.cpp
   context/agent_link.cpp
   context/backend_loader.cpp
   context/context.cpp
-  context/placement.cpp)
-ddprun_expose_headers(ddprun_runtime worker_runtime)
-target_link_libraries(ddprun_runtime PUBLIC ddprun_protocol PRIVATE ${CMAKE_DL_LIBS})
+  context/membership.cpp
+  context/placement.cpp
+  context/run_worker.cpp)
+target_include_directories(ddprun_runtime PUBLIC include)
+
+# What the back ends and the bundled programs see beyond the public headers.
+add_library(ddprun_runtime_internals INTERFACE)
+ddprun_expose_headers(ddprun_runtime_internals worker_runtime INTERFACE)
+target_link_libraries(ddprun_runtime_internals INTERFACE ddprun_protocol Threads::Threads)
+target_link_libraries(ddprun_runtime PRIVATE ddprun_runtime_internals ${CMAKE_DL_LIBS})
 
 function(ddprun_install_library target)
   set_target_properties(${target} PROPERTIES
@@ -22,26 +33,41 @@ endfunction()
 
 function(ddprun_add_backend name)
   add_library(ddprun_backend_${name} MODULE ${ARGN})
-  target_link_libraries(ddprun_backend_${name} PRIVATE ddprun_runtime)
+  target_link_libraries(ddprun_backend_${name} PRIVATE ddprun_runtime ddprun_runtime_internals)
   target_link_options(ddprun_backend_${name} PRIVATE $<$<NOT:$<BOOL:${DDPRUN_SANITIZE}>>:LINKER:--no-undefined>)
   ddprun_install_library(ddprun_backend_${name})
+endfunction()
+
+function(ddprun_add_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE ddprun_runtime ddprun_runtime_internals CLI11::CLI11)
+  set_target_properties(${name} PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${DDPRUN_LIBEXEC}"
+    INSTALL_RPATH "$ORIGIN/../../${DDPRUN_LIB}")
+  install(TARGETS ${name} DESTINATION "${DDPRUN_ROOT}${DDPRUN_LIBEXEC}")
 endfunction()
 
 ddprun_install_library(ddprun_runtime)
 include(backends/Cpu.cmake)
 include(backends/Cuda.cmake)
+include(package/Package.cmake)
 
 add_library(ddprun_training STATIC
+  training/checkpoints.cpp
   training/dataset.cpp
   training/idx_file.cpp
   training/mlp.cpp
   training/progress.cpp
+  training/safetensors.cpp
   training/trainer.cpp)
-target_link_libraries(ddprun_training PUBLIC ddprun_runtime PRIVATE ZLIB::ZLIB)
+target_link_libraries(ddprun_training
+  PUBLIC ddprun_runtime ddprun_runtime_internals
+  PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)
 
-add_executable(train programs/train/main.cpp programs/train/options.cpp)
-target_link_libraries(train PRIVATE ddprun_training CLI11::CLI11)
-set_target_properties(train PROPERTIES
-  RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${DDPRUN_LIBEXEC}"
-  INSTALL_RPATH "$ORIGIN/../../${DDPRUN_LIB}")
-install(TARGETS train DESTINATION "${DDPRUN_ROOT}${DDPRUN_LIBEXEC}")
+ddprun_add_program(train
+  programs/train/consensus.cpp
+  programs/train/main.cpp
+  programs/train/options.cpp
+  programs/train/saver.cpp)
+target_link_libraries(train PRIVATE ddprun_training)
+ddprun_add_program(probe programs/probe/main.cpp)

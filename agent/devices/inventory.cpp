@@ -1,6 +1,5 @@
 #include "agent/devices/inventory.hpp"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/prctl.h>
@@ -22,42 +21,6 @@
 namespace ddprun {
 namespace {
 
-// The few NVML calls that are needed are declared here, because not every toolkit ships nvml.h.
-class Nvml {
- public:
-  using Device = struct NvmlDevice*;
-  static constexpr int success = 0;
-  static constexpr int not_supported = 3;
-  static constexpr int driver_not_loaded = 9;
-
-  explicit operator bool() const { return library_ != nullptr; }
-
-  template <class... Arguments>
-  int call(const char* name, Arguments... arguments) const {
-    const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(library_, name));
-    return function == nullptr ? not_supported : function(arguments...);
-  }
-
-  std::string uuid(Device device) const {
-    std::array<char, 96> text{};
-    const auto room = static_cast<unsigned>(text.size() - 1);
-    return call("nvmlDeviceGetUUID", device, text.data(), room) == success ? text.data() : "";
-  }
-
-  std::string pci_address(Device device) const {
-    struct {
-      std::array<char, 16> legacy_id;
-      unsigned domain, bus, slot, device_id, subsystem_id;
-      std::array<char, 32> id;
-    } info{};
-    if (call("nvmlDeviceGetPciInfo_v3", device, &info) != success) return {};
-    return fmt::format("{:04x}:{:02x}:{:02x}.0", info.domain, info.bus, info.slot);
-  }
-
- private:
-  void* library_ = dlopen("libnvidia-ml.so.1", RTLD_LAZY);
-};
-
 std::string describe_mig_instances(const Nvml& nvml, Nvml::Device gpu) {
   unsigned enabled = 0;
   unsigned pending = 0;
@@ -76,6 +39,17 @@ std::string describe_mig_instances(const Nvml& nvml, Nvml::Device gpu) {
   return lines;
 }
 
+std::string describe_gpu(const Nvml& nvml, Nvml::Device gpu) {
+  unsigned long long errors = 0;
+  nvml.count_ecc_errors(gpu, errors);
+  std::string lines =
+      fmt::format("gpu {}\npci {}\nmodel {}\necc {}\n", nvml.uuid(gpu), nvml.pci_address(gpu),
+                  nvml.text("nvmlDeviceGetName", gpu), errors);
+  for (const GpuProcess& process : nvml.processes(gpu))
+    lines += fmt::format("holder {} {}\n", process.pid, process.bytes);
+  return lines + describe_mig_instances(nvml, gpu);
+}
+
 // Lines for each GPU and MIG instance, then "end"; or "absent"; or "error TEXT".
 std::string describe_gpus() {
   const Nvml nvml;
@@ -86,15 +60,27 @@ std::string describe_gpus() {
   if (status == Nvml::driver_not_loaded) return "absent\n";
   if (status != Nvml::success) return fmt::format("error NVML failed with code {}\n", status);
 
-  std::string lines;
+  std::string lines = fmt::format("driver {}\n", nvml.text("nvmlSystemGetDriverVersion"));
+  if (int cuda = 0; nvml.call("nvmlSystemGetCudaDriverVersion", &cuda) == Nvml::success)
+    lines += fmt::format("cuda {}.{}\n", cuda / 1000, cuda % 1000 / 10);
   for (unsigned index = 0; index < count; ++index) {
     Nvml::Device gpu = nullptr;
     const bool reached = nvml.call("nvmlDeviceGetHandleByIndex_v2", index, &gpu) == Nvml::success;
-    lines += reached ? fmt::format("gpu {}\npci {}\n{}", nvml.uuid(gpu), nvml.pci_address(gpu),
-                                   describe_mig_instances(nvml, gpu))
-                     : "gpu \n";
+    lines += reached ? describe_gpu(nvml, gpu) : "gpu \n";
   }
   return lines + "end\n";
+}
+
+void parse_detail(const std::string& line, const std::string& value, Gpu& gpu) {
+  if (line.starts_with("pci ")) gpu.pci_address = value;
+  if (line.starts_with("model ")) gpu.model = value;
+  if (line.starts_with("ecc ")) gpu.ecc_errors = parse_number<std::uint64_t>(value).value_or(0);
+  if (line.starts_with("mig ")) gpu.mig_instances.push_back(value);
+  if (line.starts_with("holder ")) {
+    const std::vector<std::string> words = split(value, ' ');
+    gpu.holders.push_back({parse_number<int>(words.front()).value_or(0),
+                           parse_number<std::uint64_t>(words.back()).value_or(0)});
+  }
 }
 
 GpuInventory parse_description(const std::string& text) {
@@ -104,11 +90,9 @@ GpuInventory parse_description(const std::string& text) {
     if (line == "absent") return {};
     if (line.starts_with("error ")) return {.problem = value};
     if (line.starts_with("gpu ")) inventory.gpus.push_back({value});
-    if (line.starts_with("pci ") && !inventory.gpus.empty())
-      inventory.gpus.back().pci_address = value;
-    if (line.starts_with("mig ") && !inventory.gpus.empty() && !value.empty()) {
-      inventory.gpus.back().mig_instances.push_back(value);
-    }
+    if (line.starts_with("driver ")) inventory.driver_version = value;
+    if (line.starts_with("cuda ")) inventory.cuda_version = value;
+    if (!inventory.gpus.empty() && !value.empty()) parse_detail(line, value, inventory.gpus.back());
     inventory.known = inventory.known || line == "end";
   }
   return inventory.known ? inventory : GpuInventory{.problem = "NVML crashed"};

@@ -111,6 +111,10 @@ VisibleGpus find_visible_gpus(const GpuInventory& inventory, const CudaVariables
     }
     visible.gpus.push_back(std::move(*gpu));
   }
+  for (VisibleGpu& gpu : visible.gpus) {
+    const auto known = std::ranges::find(inventory.gpus, gpu.identity, &Gpu::uuid);
+    if (known != inventory.gpus.end()) gpu.holders = known->holders;
+  }
   return visible;
 }
 

@@ -13,6 +13,7 @@ struct VisibleGpu {
   std::string uuid;      // only if it is certain
   std::string identity;  // equal for two agents that mean the same GPU
   std::string pci_address;
+  std::vector<GpuProcess> holders;  // before any worker started
 
   bool is_mig() const { return entry.starts_with("MIG-"); }
 };

@@ -117,6 +117,7 @@ class Diagnosis {
     } else {
       still_there();
     }
+    add_gpu_faults();
     report_.age = now - when_;
     report_.summary = printable(report_.summary);
     report_.advice = printable(report_.advice);
@@ -351,6 +352,25 @@ class Diagnosis {
       from_error(*in_flight, Finding::unwinding, "raised an exception");
     } else {
       set(Finding::running, "was still running");
+    }
+  }
+
+  // A rank whose GPU has failed may hang, or die looking like a victim.
+  void add_gpu_faults() {
+    constexpr Duration still_telling = 35min;  // longer than the frameworks' own timeouts
+    for (const GpuFault& fault : worker_.gpu_faults) {
+      if (end_ - fault.at > still_telling || report_.finding == Finding::finished) continue;
+      report_.evidence.push_back(fault.text);
+      if (!fault.is_fatal) continue;
+      report_.advice = "the GPU is faulty: take the node out of service, and see dmesg there";
+      const Finding finding = report_.finding;
+      if (finding != Finding::running && finding != Finding::ambiguous && !is_victim(finding))
+        continue;
+      if (finding == Finding::running || finding == Finding::timed_out)
+        report_.exit_code = exit_code::stall;
+      set(Finding::gpu_fault, "lost its GPU");
+      report_.summary = fault.text;
+      when_ = std::min(when_, fault.at);
     }
   }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "agent/devices/gpu_health.hpp"
 #include "agent/host/resources.hpp"
 #include "rendezvous/protocol/worker_messages.hpp"
 
@@ -52,6 +53,7 @@ struct WorkerFacts {
   StreamTail err;
   std::optional<protocol::WorkerError> recorded_error;  // from torch's @record
   std::string crash_stack;                              // from Python's faulthandler
+  std::vector<GpuFault> gpu_faults;
 };
 
 struct OomKill {

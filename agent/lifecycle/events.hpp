@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "rendezvous/protocol/messages.hpp"
+#include "rendezvous/protocol/worker_messages.hpp"
 
 namespace ddprun::lifecycle {
 
@@ -45,12 +45,16 @@ struct WorkersGone {};
 struct Swept {
   std::vector<std::string> survivors;
 };
+struct Observed {  // for the server, while the job is undecided
+  protocol::Message message;
+};
 struct Tick {};
 
-// Postings and lookups are those of this node's workers.
-using Event = std::variant<Connected, Disconnected, Received, Faulted, Prepared, StopSignal,
-                           UserSignal, WorkerFailed, WorkerFinished, WorkerChanged, Examined,
-                           WorkersGone, Swept, Tick, protocol::Posting, protocol::Lookup>;
+// Postings, lookups and conclusions are those of this node's workers.
+using Event =
+    std::variant<Connected, Disconnected, Received, Faulted, Prepared, StopSignal, UserSignal,
+                 WorkerFailed, WorkerFinished, WorkerChanged, Examined, WorkersGone, Swept,
+                 Observed, Tick, protocol::Posting, protocol::Lookup, protocol::Conclusion>;
 
 struct Send {
   protocol::Message message;
@@ -85,13 +89,18 @@ struct Say {
 
   std::string text;
   Topic topic = Topic::node;
+  std::vector<std::string> details;
+};
+struct Print {  // on stdout, once for all nodes that share it
+  std::string text;
 };
 struct Finish {
   Verdict verdict;
   bool is_shared = false;  // it came from the server
 };
 
-using Action = std::variant<Send, Redial, Prepare, StartWorkers, Deliver, ForwardSignal, Examine,
-                            AskToEnd, Sweep, Say, Finish>;
+using Action =
+    std::variant<Send, Redial, Prepare, StartWorkers, Deliver, ForwardSignal, Examine, AskToEnd,
+                 Sweep, Say, Print, Finish, protocol::Survey, protocol::Picture>;
 
 }  // namespace ddprun::lifecycle

@@ -119,7 +119,11 @@ void Lifecycle::on(Received& received) {
 
   std::visit(Overloaded{
                  [&](protocol::Waiting& waiting) { set_status(std::move(waiting.status)); },
-                 [&](protocol::Notice& notice) { say(std::move(notice.text), Say::Topic::job); },
+                 [&](protocol::Notice& notice) { on(notice); },
+                 [&](protocol::Survey& survey) {
+                   if (is_supervising()) actions_.emplace_back(std::move(survey));
+                 },
+                 [&](protocol::Picture& picture) { actions_.emplace_back(std::move(picture)); },
                  [&](protocol::Assignment& assignment) {
                    if (phase_ == Phase::joining) prepare(std::move(assignment));
                  },
@@ -260,6 +264,22 @@ void Lifecycle::on(protocol::Posting& posting) {
 
 void Lifecycle::on(protocol::Lookup& lookup) {
   if (open_lookups_.insert(lookup).second) send(std::move(lookup));
+}
+
+void Lifecycle::on(protocol::Conclusion& conclusion) {
+  if (!conclusion.text.empty()) actions_.emplace_back(Print{std::move(conclusion.text)});
+  if (!conclusion.failure) return;
+  Faulted faulted{std::move(*conclusion.failure)};
+  on(faulted);
+}
+
+void Lifecycle::on(Observed& observed) {
+  if (is_supervising()) send(std::move(observed.message));
+}
+
+void Lifecycle::on(protocol::Notice& notice) {
+  actions_.emplace_back(Say{std::move(notice.text), Say::Topic::job, std::move(notice.details)});
+  if (!notice.advice.empty()) say("advice: " + notice.advice, Say::Topic::job);
 }
 
 void Lifecycle::prepare(protocol::Assignment assignment) {

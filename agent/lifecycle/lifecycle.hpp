@@ -47,6 +47,9 @@ class Lifecycle {
   void on(lifecycle::Tick /*tick*/) {}
   void on(protocol::Posting& posting);
   void on(protocol::Lookup& lookup);
+  void on(protocol::Conclusion& conclusion);
+  void on(lifecycle::Observed& observed);
+  void on(protocol::Notice& notice);
 
   void prepare(protocol::Assignment assignment);
   void raise_alarm(bool settle);

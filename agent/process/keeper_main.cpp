@@ -20,7 +20,7 @@
 #include "agent/process/process_handle.hpp"
 #include "agent/process/spawn.hpp"
 #include "agent/process/sweep.hpp"
-#include "rendezvous/net/blocked_signals.hpp"
+#include "rendezvous/protocol/blocked_signals.hpp"
 
 namespace ddprun {
 namespace {

@@ -30,6 +30,12 @@ std::vector<int> numbered_entries(const std::string& path) {
 
 std::vector<int> threads_of(int pid) { return numbered_entries(fmt::format("/proc/{}/task", pid)); }
 
+char state_of(int pid, int thread) {
+  return parse_stat(read_file(fmt::format("/proc/{}/task/{}/stat", pid, thread)))
+      .value_or(Stat{})
+      .state;
+}
+
 std::string link_target(const std::string& path) {
   std::array<char, 4096> target{};
   const ssize_t size = readlink(path.c_str(), target.data(), target.size());
@@ -80,6 +86,7 @@ std::optional<Stat> parse_stat(std::string_view text) {
               .state = fields.front().front(),
               .parent = static_cast<int>(field(4)),
               .start_time = field(22),
+              .cpu_ticks = field(14) + field(15) + field(16) + field(17),
               .exiting = (field(9) & exiting_flag) != 0,
               .exit_signal = static_cast<int>(field(52) & 0x7f)};
 }
@@ -99,9 +106,15 @@ Signals signals_of(int pid) {
 
 bool is_busy(int pid) {
   return std::ranges::any_of(threads_of(pid), [pid](int thread) {
-    const auto stat = parse_stat(read_file(fmt::format("/proc/{}/task/{}/stat", pid, thread)));
-    return stat && (stat->state == 'R' || stat->state == 'D');
+    const char state = state_of(pid, thread);
+    return state == 'R' || state == 'D';
   });
+}
+
+std::vector<int> running_threads(int pid) {
+  std::vector<int> threads = threads_of(pid);
+  std::erase_if(threads, [pid](int thread) { return state_of(pid, thread) != 'R'; });
+  return threads;
 }
 
 std::string executable_name(int pid) {
@@ -109,9 +122,11 @@ std::string executable_name(int pid) {
   return path.substr(path.rfind('/') + 1);
 }
 
-bool reads_from_pipe(int pid) {
-  return link_target(fmt::format("/proc/{}/fd/0", pid)).starts_with("pipe:");
+std::string descriptor_target(int pid, int fd) {
+  return link_target(fmt::format("/proc/{}/fd/{}", pid, fd));
 }
+
+bool reads_from_pipe(int pid) { return descriptor_target(pid, STDIN_FILENO).starts_with("pipe:"); }
 
 std::vector<int> children_of(int pid) {
   std::vector<int> children;
@@ -129,6 +144,15 @@ std::vector<int> children_of(int pid) {
     }
   }
   return children;
+}
+
+std::vector<int> family_of(int pid) {
+  constexpr std::size_t most = 256;
+  std::vector<int> family{pid};
+  for (std::size_t at = 0; at < family.size() && family.size() < most; ++at) {
+    for (const int child : children_of(family[at])) family.push_back(child);
+  }
+  return family;
 }
 
 }  // namespace ddprun::proc

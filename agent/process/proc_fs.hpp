@@ -23,6 +23,7 @@ struct Stat {
   char state = '?';
   int parent = 0;
   std::uint64_t start_time = 0;
+  std::uint64_t cpu_ticks = 0;  // with those of the children that it has reaped
   bool exiting = false;
   int exit_signal = 0;  // once it is exiting, on kernels that show it
 };
@@ -45,9 +46,14 @@ Signals signals_of(int pid);
 // Whether any of its threads runs, wants to, or waits for a disk.
 bool is_busy(int pid);
 
+std::vector<int> running_threads(int pid);
+
 std::string executable_name(int pid);
+std::string descriptor_target(int pid, int fd);
 bool reads_from_pipe(int pid);
 
 std::vector<int> children_of(int pid);
+// The process and its descendants, or the first few hundred of them.
+std::vector<int> family_of(int pid);
 
 }  // namespace ddprun::proc

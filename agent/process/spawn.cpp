@@ -10,7 +10,7 @@
 #include <csignal>
 #include <tuple>
 
-#include "rendezvous/net/blocked_signals.hpp"
+#include "rendezvous/protocol/blocked_signals.hpp"
 
 namespace ddprun {
 namespace {

@@ -51,7 +51,8 @@ std::optional<std::string> read_until_closed(int fd, TimePoint deadline) {
   }
 }
 
-std::optional<std::string> run_tool(const std::vector<std::string>& words, TimePoint deadline) {
+std::optional<std::string> run_tool(const std::vector<std::string>& words, TimePoint deadline,
+                                    int worst_exit_code) {
   const std::optional<std::string> path = find_on_path(words.front(), environment_variable("PATH"));
   std::array<int, 2> ends{};
   if (!path || pipe2(ends.data(), O_CLOEXEC) != 0) return std::nullopt;
@@ -67,7 +68,7 @@ std::optional<std::string> run_tool(const std::vector<std::string>& words, TimeP
   if (!text) kill(tool.pid, SIGKILL);
   int status = -1;
   waitpid(tool.pid, &status, text ? 0 : WNOHANG);
-  return status == 0 ? text : std::nullopt;
+  return WIFEXITED(status) && WEXITSTATUS(status) <= worst_exit_code ? text : std::nullopt;
 }
 
 }  // namespace ddprun

@@ -1,15 +1,19 @@
 #include "agent/tether/control_socket.hpp"
 
+#include <utility>
+
 #include <fmt/core.h>
 
 #include "rendezvous/net/local_socket.hpp"
+#include "rendezvous/protocol/timing.hpp"
 
 namespace ddprun {
 
 std::string own_jobs_prefix() { return fmt::format("ddprun-job-{}-", geteuid()); }
 
-ControlSocket::ControlSocket(std::unique_ptr<net::Listener> listener, Handlers handlers)
-    : listener_(std::move(listener)), handlers_(std::move(handlers)) {
+ControlSocket::ControlSocket(net::EventLoop& loop, std::unique_ptr<net::Listener> listener,
+                             Handlers handlers)
+    : listener_(std::move(listener)), handlers_(std::move(handlers)), picture_deadline_(loop) {
   listener_->accept([this](std::unique_ptr<net::Stream> stream) {
     if (!stream->peer_is_own_user()) return;
     const auto caller = callers_.insert(callers_.end(), {std::move(stream)});
@@ -23,14 +27,31 @@ void ControlSocket::on_data(std::list<Caller>::iterator caller, std::string_view
   caller->reader.feed(bytes);
   try {
     while (std::optional<tether::Message> message = caller->reader.next()) {
-      if (std::holds_alternative<tether::Query>(*message)) {
+      const auto* const query = std::get_if<tether::Query>(&*message);
+      if (query == nullptr) {
+        handlers_.obey(*message);
+      } else if (!query->wants_picture) {
         caller->stream->write(tether::encode(handlers_.describe()));
       } else {
-        handlers_.obey(*message);
+        caller->awaits_picture = true;
+        picture_deadline_.after(timing::picture, [this] {
+          show({"there are no stacks: the rendezvous server did not collect them"});
+        });
+        handlers_.ask_for_picture();
       }
     }
   } catch (const protocol::ProtocolError&) {
     callers_.erase(caller);
+  }
+}
+
+void ControlSocket::show(const std::vector<std::string>& picture) {
+  picture_deadline_.cancel();
+  for (Caller& caller : callers_) {
+    if (!std::exchange(caller.awaits_picture, false)) continue;
+    tether::NodeStatus status = handlers_.describe();
+    status.picture = picture;
+    caller.stream->write(tether::encode(status));
   }
 }
 

@@ -18,14 +18,18 @@ class ControlSocket {
   struct Handlers {
     std::function<tether::NodeStatus()> describe;
     std::function<void(tether::Message&)> obey;
+    net::Callback ask_for_picture;  // answered by `show`
   };
 
-  ControlSocket(std::unique_ptr<net::Listener> listener, Handlers handlers);
+  ControlSocket(net::EventLoop& loop, std::unique_ptr<net::Listener> listener, Handlers handlers);
+
+  void show(const std::vector<std::string>& picture);
 
  private:
   struct Caller {
     std::unique_ptr<net::Stream> stream;
     tether::Reader reader;
+    bool awaits_picture = false;
   };
 
   void on_data(std::list<Caller>::iterator caller, std::string_view bytes);
@@ -33,6 +37,7 @@ class ControlSocket {
   std::unique_ptr<net::Listener> listener_;
   Handlers handlers_;
   std::list<Caller> callers_;
+  net::Timer picture_deadline_;
 };
 
 // Null if the agent is gone, or is another user's.

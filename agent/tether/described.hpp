@@ -27,7 +27,8 @@ BOOST_DESCRIBE_STRUCT(Output, (), (stream, source, label, text))
 BOOST_DESCRIBE_STRUCT(RankStatus, (), (rank, gpu, pid, state, last_output))
 BOOST_DESCRIBE_STRUCT(NodeStatus, (),
                       (job_id, run, host, node_rank, nodes, world_size, state, command, began,
-                       ranks))
+                       ranks, picture))
+BOOST_DESCRIBE_STRUCT(Query, (), (wants_picture))
 
 }  // namespace tether
 }  // namespace ddprun

@@ -63,7 +63,9 @@ struct Abort {
   bool unless_started = false;
 };
 
-struct Query {};  // answered by NodeStatus
+struct Query {  // answered by NodeStatus
+  bool wants_picture = false;
+};
 
 // From the agent.
 
@@ -92,6 +94,7 @@ struct NodeStatus {
   std::string command;
   std::int64_t began = 0;  // seconds since 1970, only to be shown
   std::vector<RankStatus> ranks;
+  std::vector<std::string> picture;  // of the whole job, if it was asked for
 };
 
 struct Output {

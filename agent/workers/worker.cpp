@@ -33,6 +33,15 @@ void Registrant::send(const protocol::WorkerMessage& message) const {
   if (stream) stream->write(protocol::encode(message));
 }
 
+void Registrant::ask_for_pulse() {
+  if (tells_progress && unanswered_polls++ == 0) send(protocol::Poll{});
+}
+
+// One that has failed has already told the position that matters.
+void Registrant::ask_for_position() {
+  if (tells_progress && !facts.error && !std::exchange(owes_position, true)) send(protocol::Look{});
+}
+
 const Registrant* Worker::trainer() const {
   const Registrant* best = nullptr;
   const auto standing = [](const Registrant& each) {

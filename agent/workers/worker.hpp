@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "agent/evidence/facts.hpp"
@@ -20,12 +21,23 @@ struct Registrant {
 
   void send(const protocol::WorkerMessage& message) const;
 
+  // Neither is asked again before it is answered.
+  void ask_for_pulse();
+  void ask_for_position();
+  bool is_asked_for_position() const { return owes_position && stream; }
+
   ProcessHandle process;
   std::unique_ptr<net::Stream> stream;  // null once it is closed
   std::optional<TimePoint> closed_at;
   bool in_background = false;
   bool answers_questions = false;
   bool owes_answer = false;
+  bool tells_progress = false;
+  int stack_signal = 0;
+  int unanswered_polls = 0;
+  bool owes_position = false;
+  std::optional<protocol::Pulse> pulse;
+  Position position;
   TrainerFacts facts;
   std::set<protocol::Lookup> waiting_for;
   net::Timer overdue;
@@ -44,6 +56,7 @@ struct Worker {
   // The registrant that does the training: a live one in the foreground, else any live one, else
   // the last. Null if there is none.
   const Registrant* trainer() const;
+  Registrant* trainer() { return const_cast<Registrant*>(std::as_const(*this).trainer()); }
 
   // Whether it is computing or loading, and has not failed yet.
   bool is_busy() const;

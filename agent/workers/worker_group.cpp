@@ -103,7 +103,7 @@ void WorkerGroup::spawn_all(const LogFiles& logs) {
   }
   if (!logs.directory.empty())
     console_.say("logs are in " + logs.directory + (config_.voice ? " on " + config_.host : ""));
-  examiner_.begin_watching();
+  begin_watching();
 
   for (Worker& worker : workers_) {
     const int local_rank = worker.facts.local_rank;
@@ -128,6 +128,28 @@ void WorkerGroup::spawn_all(const LogFiles& logs) {
       on_not_spawned(local_rank, error.code().value());
       return;
     }
+  }
+}
+
+void WorkerGroup::begin_watching() {
+  examiner_.begin_watching();
+  const std::optional<Duration> threshold = config_.timeouts.stall_threshold();
+  watcher_.emplace(loop_, workers_, plan_.assignment, threshold, !plan_.pins.empty(),
+                   plan_.environment, emit_);
+  if (plan_.pins.empty()) return;
+  // Listing a GPU's processes takes the driver's lock, so it is done less often than polling.
+  const Duration interval = 5 * timing::progress_poll(threshold.value_or(1h));
+  gpu_watch_.emplace(loop_, workers_, plan_.pins, interval, [this](const std::string& text) {
+    console_.say(fmt::format("warning: on {}, {}", config_.host, text));
+    emit_(lifecycle::WorkerChanged{});
+  });
+}
+
+void WorkerGroup::survey(protocol::Survey request) {
+  if (watcher_) {
+    watcher_->survey(std::move(request));
+  } else {
+    emit_(lifecycle::Observed{protocol::Sightings{.round = request.round}});
   }
 }
 

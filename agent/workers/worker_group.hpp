@@ -9,6 +9,8 @@
 #include "agent/evidence/examiner.hpp"
 #include "agent/output/log_files.hpp"
 #include "agent/process/keeper.hpp"
+#include "agent/watch/gpu_watch.hpp"
+#include "agent/watch/watcher.hpp"
 #include "agent/workers/broadcast_watch.hpp"
 #include "agent/workers/polite_stop.hpp"
 #include "agent/workers/worker_command.hpp"
@@ -40,6 +42,7 @@ class WorkerGroup {
 
   void deliver(const protocol::Posting& posting) { socket_.deliver(posting); }
   void examine(bool settle) { examiner_.examine(settle); }
+  void survey(protocol::Survey request);
   void forward(int signal);
   // Calls back unless whoever sent ddprun this signal sent it to the workers too.
   void unless_broadcast(int signal, net::Callback callback);
@@ -52,6 +55,7 @@ class WorkerGroup {
 
  private:
   void spawn_all(const LogFiles& logs);
+  void begin_watching();
   void on_not_spawned(int local_rank, int error);
   void on_exited(int local_rank, int wait_status, TimePoint at);
   void on_keeper_lost();
@@ -70,6 +74,8 @@ class WorkerGroup {
   std::deque<Worker> workers_;
   WorkerSocket socket_;
   Examiner examiner_;
+  std::optional<Watcher> watcher_;
+  std::optional<GpuWatch> gpu_watch_;
   std::optional<PoliteStop> polite_stop_;
   BroadcastWatch broadcasts_;
   net::Timer descendants_poll_{loop_};

@@ -79,6 +79,8 @@ void WorkerSocket::on_hello(Connection& connection, const protocol::Hello& hello
   registrant.stream = std::move(connection.newcomer);
   registrant.in_background = in_background;
   registrant.answers_questions = hello.answers_questions;
+  registrant.tells_progress = hello.tells_progress;
+  registrant.stack_signal = hello.stack_signal;
   registrant.facts.pid = pid;
   connection.worker = &*worker;
   connection.registrant = &registrant;
@@ -116,6 +118,15 @@ void WorkerSocket::on_message(Worker& worker, Registrant& registrant,
                    registrant.waiting_for.insert(lookup);
                    emit_(std::move(lookup));
                  },
+                 [&](const protocol::Pulse& pulse) {
+                   registrant.unanswered_polls = 0;
+                   registrant.pulse = pulse;
+                 },
+                 [&](Position& position) {
+                   registrant.owes_position = false;
+                   registrant.position = std::move(position);
+                 },
+                 [&](protocol::Conclusion& conclusion) { emit_(std::move(conclusion)); },
                  [](const auto&) {},
              },
              message);

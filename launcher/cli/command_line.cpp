@@ -20,12 +20,6 @@ using Words = std::deque<std::string>;
 using Flags = std::span<const Flag>;
 
 const Subcommand& take_subcommand(Words& words) {
-  if (!words.empty() && words.front() == "check") {
-    throw UsageError(
-        "'check' is reserved as a subcommand that this release does not have; to start a program "
-        "of "
-        "that name, write: ddprun run check");
-  }
   const Subcommand* const named = words.empty() ? nullptr : find_subcommand(words.front());
   if (named == nullptr) return all_subcommands().front();
   words.pop_front();

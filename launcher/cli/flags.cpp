@@ -69,7 +69,8 @@ constexpr auto flags = std::to_array<Flag>({
     {failures, "node-timeout", "SECONDS", "silence after which a node is lost (120)"},
     {failures, "shutdown-timeout", "SECONDS", "grace after a requested stop (30)", torchrun},
     {failures, "teardown-timeout", "SECONDS", "grace after a failure (5)"},
-    {failures, "stall-warn", "SECONDS", "say so when some ranks outlast others by this (60)"},
+    {failures, "stall-warn", "SECONDS", "explain a wait that lasts this long (60), or off"},
+    {failures, "stall-timeout", "SECONDS", "end the job for one that lasts this long (off)"},
     {failures, "signals-to-handle", "SIGNALS", "signals that stop the job (TERM, INT, HUP, QUIT)",
      torchrun},
 
@@ -82,6 +83,7 @@ constexpr auto flags = std::to_array<Flag>({
     {output, "duplicate-stdout-filters", "TEXTS", "copy teed lines with one of these to a file",
      torchrun},
     {output, "duplicate-stderr-filters", "TEXTS", "the same for stderr", torchrun},
+    {output, "json", "", "for ddprun check: print JSON instead of a table"},
     {output, "stdin-rank", "RANK", "the rank that gets stdin (0), or none"},
 
     {no_effect, "max-restarts", "N", "exported, but a failed job is not restarted", torchrun},

@@ -11,7 +11,7 @@ struct Subcommand {
   std::string_view name;
   std::string_view operand;  // empty if it takes none
   std::string_view summary;
-  std::vector<Flag> flags;  // empty for those that take a job's options and PROGRAM
+  std::vector<Flag> flags;  // empty for those that take a job's options
 
   bool starts_job() const { return flags.empty(); }
 };

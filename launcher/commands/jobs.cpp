@@ -18,6 +18,7 @@
 #include "launcher/fan_out/daemon_plan.hpp"
 #include "launcher/report/job_view.hpp"
 #include "launcher/report/verdict_text.hpp"
+#include "rendezvous/protocol/timing.hpp"
 
 namespace ddprun {
 namespace {
@@ -89,6 +90,21 @@ class JobFinder {
     for (const std::size_t at : holders_[{job.first().job_id, job.identity()}])
       found.push_back(daemons_[at]);
     return found;
+  }
+
+  // Any one node can have the whole job surveyed.
+  std::vector<std::string> picture_of(const JobView& job) {
+    if (job.verdict) return {};
+    for (const Daemon& daemon : holders_of(job)) {
+      std::vector<DaemonAnswers> answers = ask_daemons(
+          {daemon}, service::List{job.first().job_id, job.identity()}, timing::picture + 10s);
+      for (service::Message& message : answers.front().messages) {
+        auto* const part = std::get_if<service::Job>(&message);
+        if (part != nullptr && !part->record.status.picture.empty())
+          return std::move(part->record.status.picture);
+      }
+    }
+    return {"there are no stacks: no agent of the job gave any"};
   }
 
   bool is_complete() const { return is_complete_; }
@@ -169,12 +185,13 @@ int ps_command(const CommandLine& line) {
 int status_command(const CommandLine& line) {
   JobFinder finder(line);
   const bool redraws = line.is_on("watch") && !line.is_on("json") && isatty(STDOUT_FILENO) != 0;
-  std::string last_picture;
+  std::string last_view;
   for (JobView job = finder.one(line.program.front());;) {
+    if (line.is_on("stacks")) job.picture = finder.picture_of(job);
     // In a file, the clock alone is no reason for another table.
     const auto describe = line.is_on("json") ? status_json : status_text;
-    const std::string picture = describe(job, 0);
-    const bool has_changed = std::exchange(last_picture, picture) != picture;
+    const std::string view = describe(job, 0);
+    const bool has_changed = std::exchange(last_view, view) != view;
     if ((redraws || has_changed) &&
         print((redraws ? "\x1b[H\x1b[J" : "") + describe(job, std::time(nullptr))) != 0) {
       return exit_code::failure;

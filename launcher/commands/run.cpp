@@ -127,6 +127,22 @@ int run_through_daemons(const CommandLine& line, const SiteConfig& config,
   }
 }
 
+// From here on a check is a job like any other, and its setting travels to every node.
+void settle_check(CommandLine& line) {
+  if (line.subcommand->name != "check") {
+    if (line.is_on("json"))
+      throw UsageError("--json is for ddprun check; a job takes --report FILE");
+    return;
+  }
+  if (!line.program.empty()) {
+    throw UsageError(
+        "ddprun check takes a job's options, but no program; to start one of that name, write: "
+        "ddprun run check");
+  }
+  line.program = {"check"};
+  line.settings[check_setting] = {"1", "ddprun check"};
+}
+
 bool has_several_nodes(const CommandLine& line) {
   const Setting* const nodes = line.find("nnodes");
   return nodes != nullptr && read_node_range(*nodes).max > 1 && !line.is_on("standalone");
@@ -139,6 +155,7 @@ int run_command(CommandLine line, const std::vector<std::string>& words,
   if (line.is_on("help-all")) return print(full_help());
   if (line.is_on("help")) return print(short_help());
   if (line.is_on("version")) return print("ddprun " DDPRUN_VERSION "\n");
+  settle_check(line);
   apply_variables(line.variables);
   const Installation installation = find_installation();
 

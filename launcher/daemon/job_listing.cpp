@@ -19,8 +19,12 @@ std::vector<std::string> foreground_sockets() {
   return {names.begin(), names.end()};
 }
 
-JobListing::JobListing(net::EventLoop& loop, std::vector<service::Job> jobs, Done done)
-    : jobs_(std::move(jobs)), done_(std::move(done)), deadline_(loop) {
+JobListing::JobListing(net::EventLoop& loop, std::vector<service::Job> jobs,
+                       std::optional<std::string> picture_of, Done done)
+    : jobs_(std::move(jobs)),
+      picture_of_(std::move(picture_of)),
+      done_(std::move(done)),
+      deadline_(loop) {
   for (service::Job& job : jobs_) {
     if (!job.is_running || job.record.ended) continue;
     std::unique_ptr<net::Stream> stream =
@@ -50,7 +54,13 @@ void JobListing::on_data(std::list<Call>::iterator call, service::Job& job,
   } catch (const protocol::ProtocolError&) {
     job.record.status.state = "of another release";
   }
-  hang_up(call);
+  if (picture_of_ != job.record.identity()) {
+    hang_up(call);
+    return;
+  }
+  picture_of_.reset();
+  call->stream->write(tether::encode(tether::Query{.wants_picture = true}));
+  deadline_.after(timing::picture + timing::answer, [this] { finish(); });
 }
 
 void JobListing::hang_up(std::list<Call>::iterator call) {

@@ -18,8 +18,10 @@ class JobListing {
  public:
   using Done = std::function<void(std::vector<service::Job>)>;
 
-  // A job that has no log is left out if its agent does not answer.
-  JobListing(net::EventLoop& loop, std::vector<service::Job> jobs, Done done);
+  // A job that has no log is left out if its agent does not answer. One agent of the job with
+  // the identity `picture_of` is asked for stacks too.
+  JobListing(net::EventLoop& loop, std::vector<service::Job> jobs,
+             std::optional<std::string> picture_of, Done done);
 
  private:
   struct Call {
@@ -32,6 +34,7 @@ class JobListing {
   void finish();
 
   std::vector<service::Job> jobs_;
+  std::optional<std::string> picture_of_;
   Done done_;
   std::list<Call> calls_;
   net::Timer deadline_;

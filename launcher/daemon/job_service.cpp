@@ -66,13 +66,13 @@ class JobService::Session {
   }
 
   void answer(const service::List& list) {
-    find_jobs(list.job_id, [this](std::vector<service::Job> jobs) {
+    find_jobs(list, [this](std::vector<service::Job> jobs) {
       for (service::Job& job : jobs) send(std::move(job));
     });
   }
 
   void answer(const service::Stop& stop) {
-    find_jobs(stop.job_id, [this, stop](const std::vector<service::Job>& jobs) {
+    find_jobs({stop.job_id}, [this, stop](const std::vector<service::Job>& jobs) {
       for (const service::Job& job : jobs) {
         if (!job.is_running || job.record.status.job_id != stop.job_id ||
             job.record.identity() != stop.launch)
@@ -108,7 +108,8 @@ class JobService::Session {
     return id.starts_with(name) || name.starts_with(id);
   }
 
-  void find_jobs(const std::string& prefix, const JobListing::Done& use) {
+  void find_jobs(const service::List& list, const JobListing::Done& use) {
+    const std::string& prefix = list.job_id;
     std::vector<service::Job> jobs;
     for (const std::string& id : setup_.store.ids()) {
       if (!is_meant(id, prefix)) continue;
@@ -126,11 +127,14 @@ class JobService::Session {
       jobs.push_back(
           {.record = {.control_socket = std::move(socket)}, .is_running = true, .has_log = false});
     }
-    listing_.emplace(loop_, std::move(jobs), [this, prefix, use](std::vector<service::Job> found) {
-      std::erase_if(found, [&](auto& job) { return !is_meant(job.record.status.job_id, prefix); });
-      use(std::move(found));
-      finish("");
-    });
+    listing_.emplace(loop_, std::move(jobs), list.picture_of,
+                     [this, prefix, use](std::vector<service::Job> found) {
+                       std::erase_if(found, [&](auto& job) {
+                         return !is_meant(job.record.status.job_id, prefix);
+                       });
+                       use(std::move(found));
+                       finish("");
+                     });
   }
 
   // The next piece is read only when the last has gone out, so a slow client costs no memory.

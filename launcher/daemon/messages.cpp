@@ -14,7 +14,7 @@ BOOST_DESCRIBE_STRUCT(GpuRequest, (), (count, wants_none, insists, allowed))
 BOOST_DESCRIBE_STRUCT(GpuSlot, (), (entry, identity, holder))
 BOOST_DESCRIBE_STRUCT(Record, (),
                       (status, user, gpus, control_socket, launch, launcher_timeout, ended))
-BOOST_DESCRIBE_STRUCT(List, (), (job_id))
+BOOST_DESCRIBE_STRUCT(List, (), (job_id, picture_of))
 BOOST_DESCRIBE_STRUCT(Follow, (), (job_id, position, to_the_end, bond))
 BOOST_DESCRIBE_STRUCT(Start, (),
                       (follow, user, command, node_rank, nodes, gpus, launch, launcher_timeout,

@@ -44,8 +44,9 @@ struct Record {
 
 struct Survey {};  // answered by Offer
 
-struct List {          // answered by Job and Note
-  std::string job_id;  // or its beginning, or that with a suffix
+struct List {                             // answered by Job and Note
+  std::string job_id;                     // or its beginning, or that with a suffix
+  std::optional<std::string> picture_of;  // the identity of the one job whose stacks are wanted
 };
 
 struct Follow {  // answered by Log and Note

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "agent/host/resources.hpp"
+#include "launcher/check/participant.hpp"
 #include "launcher/cli/flags.hpp"
 #include "launcher/cli/values.hpp"
 #include "launcher/plan/meeting.hpp"
@@ -67,7 +68,14 @@ void plan_supervision(const CommandLine& line, AgentConfig& config) {
   const auto grace = [](const Setting& setting) { return read_seconds(setting, true); };
   read_into(line, "join-timeout", config.timeouts.join, seconds);
   read_into(line, "node-timeout", config.timeouts.node, seconds);
-  read_into(line, "stall-warn", config.timeouts.stall_warn, seconds);
+  const auto limit = [](const Setting& setting) -> std::optional<Duration> {
+    if (setting.value == "off" || parse_number<double>(setting.value) == 0) return std::nullopt;
+    if (!(parse_number<double>(trim(setting.value)) > 0))
+      reject(setting, "a number of seconds, or off");
+    return read_seconds(setting, false);
+  };
+  read_into(line, "stall-warn", config.timeouts.stall_warn, limit);
+  read_into(line, "stall-timeout", config.timeouts.stall, limit);
   read_into(line, "shutdown-timeout", config.timeouts.shutdown, grace);
   read_into(line, "teardown-timeout", config.timeouts.teardown, grace);
   read_into(line, "signals-to-handle", config.stop_signals, read_signals);
@@ -158,6 +166,19 @@ void plan_program(const CommandLine& line, const Installation& installation,
   }
 }
 
+// The agents' own test of the network would end the job at the first problem.
+void plan_check(const CommandLine& line, const Installation& installation, AgentConfig& config) {
+  config.command_text = "ddprun check";
+  config.program = {.path = installation.program,
+                    .invocation = {"ddprun", check::participant_word},
+                    .arguments = check::participant_arguments(
+                        {installation.libexec / "probe", config.advertised_address,
+                         config.timeouts.stall, line.is_on("json")})};
+  config.timeouts.stall_warn = config.timeouts.stall = std::nullopt;
+  config.checks_network = false;
+  config.output.stdin_rank.reset();
+}
+
 }  // namespace
 
 void label_merged_output(OutputOptions& output) {
@@ -178,7 +199,11 @@ RunPlan plan_run(const CommandLine& line, const Installation& installation,
   plan_supervision(line, config);
   config.output = plan_output(line, read_variable);
   check_flags_without_effect(line);
-  plan_program(line, installation, read_variable, config);
+  if (line.is_on(check_setting)) {
+    plan_check(line, installation, config);
+  } else {
+    plan_program(line, installation, read_variable, config);
+  }
 
   if (const Setting* const report = line.find("report")) {
     plan.report_file = report->value;

@@ -8,6 +8,9 @@
 
 namespace ddprun {
 
+// No flag sets this. It makes the job a `ddprun check`.
+inline constexpr const char* check_setting = "check";
+
 struct RunPlan {
   AgentConfig agent;
   std::string endpoint_source;  // the settings that made it; empty for the default

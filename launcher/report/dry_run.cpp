@@ -54,7 +54,8 @@ class Table {
   // The settings that mean just what they say.
   void add_the_rest() {
     for (const auto& [flag, setting] : line_.settings) {
-      const bool is_covered = flag == "dry-run" || flag.starts_with("master-");
+      const bool is_covered =
+          flag == "dry-run" || flag == check_setting || flag.starts_with("master-");
       if (shown_.contains(flag) || is_covered) continue;
       const std::string state = line_.is_on(flag) ? "on" : "off";
       add(flag, find_flag(flag).is_switch() ? state : setting.value, setting.source);

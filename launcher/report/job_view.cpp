@@ -7,14 +7,13 @@
 #include <nlohmann/json.hpp>
 
 #include "launcher/report/report_file.hpp"
+#include "launcher/report/table.hpp"
 #include "launcher/report/verdict_text.hpp"
 #include "rendezvous/verdict/causes.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
 namespace ddprun {
 namespace {
-
-using Row = std::vector<std::string>;
 
 // The server's verdict is every node's. Without it, a failure anywhere outweighs a success.
 Verdict verdict_of(const std::vector<service::Job>& nodes) {
@@ -31,23 +30,6 @@ Verdict verdict_of(const std::vector<service::Job>& nodes) {
   const NodeFile lost{
       .node_rank = status.node_rank, .host = status.host, .how_lost = "left no verdict"};
   return {.causes = {lost_nodes_cause({&lost})}, .nodes = status.nodes};
-}
-
-std::string aligned(std::vector<Row> rows) {
-  std::vector<std::size_t> widths(rows.front().size());
-  for (Row& row : rows) {
-    for (std::size_t column = 0; column < row.size(); ++column) {
-      row[column] = row[column].empty() ? "-" : printable(row[column], 200);
-      widths[column] = std::max(widths[column], row[column].size());
-    }
-  }
-  std::string text;
-  for (const Row& row : rows) {
-    for (std::size_t column = 0; column + 1 < row.size(); ++column)
-      text += fmt::format("{:{}}  ", row[column], widths[column]);
-    text += row.back() + "\n";
-  }
-  return text;
 }
 
 Duration run_time(const JobView& job, std::int64_t now) {
@@ -138,7 +120,7 @@ std::vector<JobView> group_jobs(std::vector<service::Job> parts) {
 }
 
 std::string jobs_table(const std::vector<JobView>& jobs, std::int64_t now) {
-  std::vector<Row> rows{{"JOB", "STATE", "USER", "TIME", "RANKS", "NODES", "COMMAND"}};
+  Rows rows{{"JOB", "STATE", "USER", "TIME", "RANKS", "NODES", "COMMAND"}};
   for (const JobView& job : jobs) {
     rows.push_back({job.id, job.state(), job.nodes.front().record.user,
                     duration_text(run_time(job, now)), std::to_string(job.first().world_size),
@@ -148,7 +130,7 @@ std::string jobs_table(const std::vector<JobView>& jobs, std::int64_t now) {
 }
 
 std::string status_text(const JobView& job, std::int64_t now) {
-  std::vector<Row> rows{{"RANK", "NODE", "GPU", "PID", "STATE", "LAST OUTPUT"}};
+  Rows rows{{"RANK", "NODE", "GPU", "PID", "STATE", "LAST OUTPUT"}};
   for (const service::Job& node : job.nodes) {
     const tether::NodeStatus& status = node.record.status;
     if (status.ranks.empty())
@@ -158,13 +140,17 @@ std::string status_text(const JobView& job, std::int64_t now) {
                       rank.state, rank.last_output});
     }
   }
+  std::string picture;
+  for (const std::string& line : job.picture) picture += printable(line, 2 * max_line_bytes) + "\n";
   return fmt::format("job {}: {}, {}: {}\n{}{}", printable(job.id), printable(job.state()),
                      duration_text(run_time(job, now)), printable(job.first().command),
-                     aligned(rows), job.verdict ? verdict_text(*job.verdict) : "");
+                     aligned(rows), job.verdict ? verdict_text(*job.verdict) : picture);
 }
 
 std::string status_json(const JobView& job, std::int64_t now) {
-  return pretty(job_document(job, now));
+  nlohmann::ordered_json document = job_document(job, now);
+  if (!job.picture.empty()) document["stacks"] = job.picture;
+  return pretty(document);
 }
 
 std::string jobs_json(const std::vector<JobView>& jobs, std::int64_t now) {

@@ -13,8 +13,9 @@ namespace ddprun {
 
 struct JobView {
   std::string id;  // with a suffix, if it has none of its own or another running job has it too
-  std::vector<service::Job> nodes;  // those that were found, by node rank
-  std::optional<Verdict> verdict;   // once none of them runs
+  std::vector<service::Job> nodes;   // those that were found, by node rank
+  std::optional<Verdict> verdict;    // once none of them runs
+  std::vector<std::string> picture;  // for --stacks
 
   const tether::NodeStatus& first() const { return nodes.front().record.status; }
   const std::string& identity() const { return nodes.front().record.identity(); }

@@ -16,8 +16,8 @@
 
 #include <fmt/core.h>
 
-#include "rendezvous/net/blocked_signals.hpp"
 #include "rendezvous/net/local_socket.hpp"
+#include "rendezvous/protocol/blocked_signals.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/protocol/time.hpp"
 #include "rendezvous/verdict/wording.hpp"

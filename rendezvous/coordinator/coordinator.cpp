@@ -50,6 +50,7 @@ std::vector<coordinator::Action> Coordinator::step(coordinator::Event event, Tim
              event);
 
   if (now >= next_check_) check_members();
+  tend_desk();
   if (inquest_) {
     if (std::optional<Verdict> verdict = inquest_->decide(now)) end(std::move(*verdict));
   }
@@ -62,7 +63,8 @@ std::vector<coordinator::Action> Coordinator::step(coordinator::Event event, Tim
 
 TimePoint Coordinator::next_wake() const {
   if (done_) return never;
-  return std::min(next_check_, inquest_ ? inquest_->next_decision() : never);
+  if (inquest_) return std::min(next_check_, inquest_->next_decision());
+  return std::min(next_check_, desk_ && !verdict_ ? desk_->next_wake() : never);
 }
 
 void Coordinator::on_message(Member& member, protocol::Message& message) {
@@ -92,7 +94,9 @@ void Coordinator::on_message(Member& member, protocol::Message& message) {
             if (is_running) open_inquest(alarm.settle);
           },
           [&](protocol::Evidence& evidence) {
-            if (inquest_) inquest_->record_evidence(node_rank, std::move(evidence.workers), now_);
+            if (!inquest_) return;
+            inquest_->record_evidence(node_rank, std::move(evidence.workers), now_);
+            if (inquest_->begins_survey()) broadcast(protocol::Survey{Inquest::survey_round});
           },
           [&](const protocol::Finished& finished) {
             if (is_running) on_finished(member, finished.ranks);
@@ -103,7 +107,9 @@ void Coordinator::on_message(Member& member, protocol::Message& message) {
           [&](const protocol::Lookup& lookup) {
             if (is_running) deliver(board_.look_up(lookup, node_rank));
           },
-          [](const auto&) {},
+          [&](const auto&) {
+            if (is_running) on_progress(member, message);
+          },
       },
       message);
 }
@@ -115,9 +121,10 @@ void Coordinator::on_finished(Member& member, const std::vector<int>& ranks) {
     if (local_rank < 0 || local_rank >= member.assignment.workers) continue;
     if (member.finished_ranks.insert(rank).second) deliver(board_.rank_finished(rank));
   }
-  if (!std::exchange(any_rank_finished_, true)) {
-    straggler_notice_ = now_ + member.join.timeouts.stall_warn;
-    check_by(straggler_notice_);
+  const std::optional<Duration>& patience = member.join.timeouts.stall_warn;
+  if (!std::exchange(any_rank_finished_, true) && patience) {
+    outlasting_notice_ = now_ + *patience;
+    check_by(outlasting_notice_);
   }
   if (member.has_finished()) ++finished_nodes_;
   end_if_finished();
@@ -157,9 +164,9 @@ void Coordinator::check_members() {
   next_check_ = never;
   for (auto entry = members_.begin(); entry != members_.end();) check_silence((entry++)->second);
   if (is_assembling()) tend_lobby();
-  if (now_ >= straggler_notice_) note_stragglers();
+  if (now_ >= outlasting_notice_) note_outlasting_ranks();
   if (now_ >= absent_until_) stop_waiting_for_absent();
-  check_by(std::min({straggler_notice_, leave_by_, absent_until_}));
+  check_by(std::min({outlasting_notice_, leave_by_, absent_until_}));
   if (verdict_ && now_ < latecomers_until_) check_by(latecomers_until_);
   if (next_check_ != never) next_check_ = std::max(next_check_, now_ + check_spacing);
 }
@@ -194,23 +201,6 @@ void Coordinator::check_silence(Member& member) {
   }
 }
 
-void Coordinator::note_stragglers() {
-  straggler_notice_ = never;
-  if (verdict_) return;
-  std::vector<int> finished;
-  std::vector<int> running;
-  for (const Member* node : nodes_) {
-    for (int local_rank = 0; local_rank < node->assignment.workers; ++local_rank) {
-      const int rank = node->assignment.first_rank + local_rank;
-      (node->finished_ranks.contains(rank) ? finished : running).push_back(rank);
-    }
-  }
-  broadcast(protocol::Notice{fmt::format(
-      "{} finished, but {} still running; a rank that waits for a finished one "
-      "waits until its own timeout",
-      rank_list(finished), rank_list(running) + (running.size() == 1 ? " is" : " are"))});
-}
-
 void Coordinator::lose(Member& member, const std::string& how) {
   if (is_assembling()) {
     withdraw(member);
@@ -240,17 +230,7 @@ Inquest& Coordinator::open_inquest(bool settle) {
     }
     return *inquest_;
   }
-  std::vector<NodeFile> files;
-  files.reserve(nodes_.size());
-  for (const Member* node : nodes_) {
-    files.push_back({.node_rank = node->assignment.node_rank,
-                     .host = node->join.host,
-                     .first_rank = node->assignment.first_rank,
-                     .worker_count = node->assignment.workers,
-                     .as_of = node->last_heard});
-  }
-  Inquest& inquest =
-      inquest_.emplace(std::move(files), nodes_.front()->join.timeouts.teardown, now_);
+  Inquest& inquest = inquest_.emplace(node_files(), nodes_.front()->join.timeouts.teardown, now_);
   for (const Member* node : nodes_) {
     if (node->gone && node->has_finished()) {
       inquest.record_evidence(node->assignment.node_rank, {}, now_);

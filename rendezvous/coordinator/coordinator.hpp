@@ -15,6 +15,8 @@
 #include "rendezvous/coordinator/board.hpp"
 #include "rendezvous/coordinator/inquest.hpp"
 #include "rendezvous/coordinator/lobby.hpp"
+#include "rendezvous/stall/stall_desk.hpp"
+#include "rendezvous/stall/stragglers.hpp"
 
 namespace ddprun {
 
@@ -114,6 +116,12 @@ class Coordinator {
   void forget_job();
   void stop_waiting_for_absent();
 
+  // Stalls: in coordinator_watching.cpp.
+  std::vector<NodeFile> node_files() const;
+  void on_progress(const Member& member, protocol::Message& message);
+  void tend_desk();
+  void note_outlasting_ranks();
+
   void end_if_finished();
   void on_message(Member& member, protocol::Message& message);
   void on_finished(Member& member, const std::vector<int>& ranks);
@@ -121,7 +129,6 @@ class Coordinator {
   void on_closed(LinkId link);
   void check_members();
   void check_silence(Member& member);
-  void note_stragglers();
   void lose(Member& member, const std::string& how);
   void forgive(Duration absence);
 
@@ -162,7 +169,7 @@ class Coordinator {
   TimePoint absent_until_ = never;
   int ready_nodes_ = 0;
   int finished_nodes_ = 0;
-  TimePoint straggler_notice_ = never;
+  TimePoint outlasting_notice_ = never;
   bool any_rank_finished_ = false;
   Board board_;
   struct RelayRound {
@@ -171,6 +178,8 @@ class Coordinator {
   };
   std::map<int, RelayRound> relays_;  // by signal
 
+  std::optional<StallDesk> desk_;
+  std::optional<Stragglers> stragglers_;
   std::optional<Inquest> inquest_;
   bool settling_ = false;
 

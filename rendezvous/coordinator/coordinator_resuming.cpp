@@ -45,6 +45,8 @@ void Coordinator::resume(LinkId link, Applicant applicant) {
     }
   }
   nodes_[member.assignment.node_rank] = &member;
+  desk_.reset();
+  stragglers_.reset();
   ++present_;
   if (--absent_nodes_ == 0) absent_until_ = never;
   rebind(member, link);

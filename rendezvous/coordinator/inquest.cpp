@@ -1,6 +1,7 @@
 #include "rendezvous/coordinator/inquest.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "rendezvous/protocol/timing.hpp"
 #include "rendezvous/verdict/judge.hpp"
@@ -28,6 +29,16 @@ void Inquest::record_evidence(int node_rank, std::vector<WorkerReport> workers, 
   set_status(node, NodeFile::Status::answered);
   node.as_of = now;
   node.workers = std::move(workers);
+  has_timeout_ = has_timeout_ ||
+                 std::ranges::count(node.workers, Finding::timed_out, &WorkerReport::finding) > 0;
+}
+
+bool Inquest::begins_survey() { return has_timeout_ && !std::exchange(is_surveying_, true); }
+
+void Inquest::record_sightings(int node_rank, protocol::Sightings sightings) {
+  if (sightings.round != survey_round) return;
+  file_.nodes.at(node_rank).sightings = std::move(sightings);
+  changed_ = true;
 }
 
 void Inquest::record_loss(int node_rank, std::string how, TimePoint last_heard) {
@@ -76,6 +87,10 @@ std::optional<Verdict> Inquest::decide(TimePoint now) {
   Duration wait = judgement.certainty == Certainty::open ? patience_ : 0s;
   if (silent_nodes_ > 0)
     wait = judgement.certainty == Certainty::certain ? courtesy : timing::answer;
+  const bool lacks_sightings = std::ranges::any_of(
+      file_.nodes, [](const NodeFile& node) { return !node.sightings && !node.workers.empty(); });
+  const bool is_stall = judgement.verdict.exit_code() == exit_code::stall;
+  if (is_surveying_ && lacks_sightings && is_stall) wait = std::max(patience_, timing::answer);
   if (!urgent && now < opened_ + wait) return std::nullopt;
   return std::move(judgement.verdict);
 }

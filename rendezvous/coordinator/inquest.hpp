@@ -17,10 +17,16 @@ class Inquest {
   Inquest(std::vector<NodeFile> nodes, Duration patience, TimePoint now);
 
   void record_evidence(int node_rank, std::vector<WorkerReport> workers, TimePoint now);
+  void record_sightings(int node_rank, protocol::Sightings sightings);
   void record_loss(int node_rank, std::string how, TimePoint last_heard);
   void record_stop(StopRequest request);
   void record_fault(Cause cause);
   void allow_more_time(Duration extra);
+
+  // True once, when a rank is known to have timed out. The verdict then waits to hear where the
+  // others are.
+  bool begins_survey();
+  static constexpr int survey_round = 0;
 
   bool is_waiting_for(int node_rank) const;
   Duration time_left(TimePoint now) const;
@@ -37,6 +43,8 @@ class Inquest {
   TimePoint last_decision_;
   int silent_nodes_;
   bool changed_ = false;
+  bool has_timeout_ = false;
+  bool is_surveying_ = false;
 };
 
 }  // namespace ddprun

@@ -14,7 +14,7 @@
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
 
-#include "rendezvous/net/blocked_signals.hpp"
+#include "rendezvous/protocol/blocked_signals.hpp"
 
 namespace ddprun::net {
 

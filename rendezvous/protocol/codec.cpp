@@ -16,16 +16,27 @@
 namespace ddprun {
 
 BOOST_DESCRIBE_ENUM(Finding, running, paused, dying, leaving, finished, not_started, raised,
-                    crashed, out_of_memory, mismatched, exited, unwinding, handling, ambiguous,
-                    timed_out, lost_peer)
+                    crashed, out_of_memory, mismatched, exited, unwinding, handling, gpu_fault,
+                    ambiguous, timed_out, lost_peer)
 BOOST_DESCRIBE_STRUCT(WorkerReport, (),
                       (rank, local_rank, pid, gpu, finding, alive, age, exit_code, signal,
                        predicate, summary, evidence, advice))
 
+BOOST_DESCRIBE_STRUCT(Collective, (), (number, name, size))
+BOOST_DESCRIBE_STRUCT(GroupProgress, (),
+                      (name, first_rank, size, entered, unfinished, is_guess, on_gpu, recent))
+BOOST_DESCRIBE_STRUCT(Position, (), (call, is_initialising, groups, stack))
+BOOST_DESCRIBE_ENUM(Activity, unknown, computing, sleeping, blocked_on_io, waiting, stopped, exited)
+BOOST_DESCRIBE_STRUCT(Sighting, (),
+                      (rank, pid, activity, doing, still_for, is_idle, has_answered, position,
+                       gpu_fault))
+BOOST_DESCRIBE_STRUCT(NcclLag::Process, (), (address, pid, launched))
+BOOST_DESCRIBE_STRUCT(NcclLag, (), (size, is_mismatch, launched, odd_ones, still_for))
+
 namespace protocol {
 
 BOOST_DESCRIBE_STRUCT(NodeRange, (), (min, max))
-BOOST_DESCRIBE_STRUCT(Timeouts, (), (join, last_call, node, shutdown, teardown, stall_warn))
+BOOST_DESCRIBE_STRUCT(Timeouts, (), (join, last_call, node, shutdown, teardown, stall_warn, stall))
 BOOST_DESCRIBE_STRUCT(Join, (),
                       (token, host, nodes, node_rank, node_rank_is_hint, workers, gpus, role,
                        dialed_address, advertised_address, addresses, store_port, probe_port,
@@ -45,12 +56,19 @@ BOOST_DESCRIBE_STRUCT(Assignment, (),
                        role_world_size, master_address, master_port, own_address, gpu_share,
                        server_node, neighbour, neighbour_addresses))
 BOOST_DESCRIBE_STRUCT(Gather, (), (settle, verdict_within))
-BOOST_DESCRIBE_STRUCT(Notice, (), (text))
+BOOST_DESCRIBE_STRUCT(Notice, (), (text, details, advice))
+BOOST_DESCRIBE_STRUCT(Standstill, (), (ranks))
+BOOST_DESCRIBE_STRUCT(Sightings, (), (round, addresses, ranks, lags))
+BOOST_DESCRIBE_STRUCT(Pace, (), (interval, waited))
+BOOST_DESCRIBE_STRUCT(Survey, (), (round, debug_ranks))
+BOOST_DESCRIBE_STRUCT(Picture, (), (lines))
 BOOST_DESCRIBE_STRUCT(Posting, (), (rank, key, value))
 BOOST_DESCRIBE_STRUCT(Relay, (), (signal))
 
 BOOST_DESCRIBE_ENUM(Blame, unknown, own_fault, lost_peer, timed_out, mismatch)
-BOOST_DESCRIBE_STRUCT(Hello, (), (rank, answers_questions))
+BOOST_DESCRIBE_STRUCT(Hello, (), (rank, answers_questions, tells_progress, stack_signal))
+BOOST_DESCRIBE_STRUCT(Pulse, (), (moves, may_be_waiting, is_waiting, waited))
+BOOST_DESCRIBE_STRUCT(Conclusion, (), (text, failure))
 BOOST_DESCRIBE_STRUCT(WorkerError, (), (summary, lines, earlier, blame, exit_code, advice, is_exit))
 BOOST_DESCRIBE_STRUCT(Failing, (), (error))
 BOOST_DESCRIBE_STRUCT(Answer, (), (in_flight, caught))
@@ -60,12 +78,14 @@ namespace {
 using namespace wire;
 
 // In the order of the variants' alternatives.
-constexpr auto message_types =
-    std::to_array<std::string_view>({"join", "alarm", "evidence", "fault", "finished", "stop",
-                                     "lookup", "bye", "waiting", "assignment", "gather", "notice",
-                                     "verdict", "heartbeat", "posting", "relay", "ready", "start"});
-constexpr auto worker_message_types = std::to_array<std::string_view>(
-    {"hello", "failing", "leaving", "question", "answer", "lookup", "posting"});
+constexpr auto message_types = std::to_array<std::string_view>(
+    {"join",       "alarm",     "evidence", "fault",         "finished", "stop",
+     "lookup",     "bye",       "waiting",  "assignment",    "gather",   "notice",
+     "verdict",    "heartbeat", "posting",  "relay",         "ready",    "start",
+     "standstill", "sightings", "pace",     "wants_picture", "survey",   "picture"});
+constexpr auto worker_message_types =
+    std::to_array<std::string_view>({"hello", "failing", "leaving", "question", "answer", "lookup",
+                                     "posting", "poll", "pulse", "look", "position", "conclusion"});
 static_assert(message_types.size() == std::variant_size_v<Message>);
 static_assert(worker_message_types.size() == std::variant_size_v<WorkerMessage>);
 

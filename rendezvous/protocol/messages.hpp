@@ -4,11 +4,13 @@
 // exchange. Every message may arrive twice, because both sides repeat their state after a
 // reconnection. No message carries a command to run or the list of all nodes.
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "rendezvous/protocol/sighting.hpp"
 #include "rendezvous/protocol/time.hpp"
 #include "rendezvous/protocol/verdict.hpp"
 #include "rendezvous/protocol/worker_report.hpp"
@@ -35,7 +37,13 @@ struct Timeouts {
   Duration node = 120s;
   Duration shutdown = 30s;
   Duration teardown = 5s;
-  Duration stall_warn = 60s;
+  std::optional<Duration> stall_warn = 60s;
+  std::optional<Duration> stall;
+
+  // How long a rank stands still before anyone looks at it; nothing if nobody ever does.
+  std::optional<Duration> stall_threshold() const {
+    return stall_warn && stall ? std::min(stall_warn, stall) : std::max(stall_warn, stall);
+  }
 };
 
 struct Peer {
@@ -128,6 +136,26 @@ struct Lookup {
 
 struct Bye {};
 
+// Repeated while it holds, and sent once without ranks when it no longer does.
+struct Standstill {
+  std::vector<int> ranks;  // that may be waiting, and have not moved for the stall threshold
+};
+
+struct Sightings {
+  int round = 0;
+  std::vector<std::string> addresses;  // this node's, since NCCL names processes by them
+  std::vector<Sighting> ranks;
+  std::vector<NcclLag> lags;
+};
+
+// Sent at intervals, and only while all of a node's ranks move.
+struct Pace {
+  Duration interval{};
+  std::vector<Duration> waited;  // in collectives, by local rank
+};
+
+struct WantsPicture {};
+
 // From the server.
 
 struct Waiting {
@@ -144,6 +172,17 @@ struct Gather {
 
 struct Notice {
   std::string text;
+  std::vector<std::string> details;
+  std::string advice;
+};
+
+struct Survey {  // answered by Sightings
+  int round = 0;
+  std::vector<int> debug_ranks;  // whose stacks are worth stopping them for a moment
+};
+
+struct Picture {
+  std::vector<std::string> lines;
 };
 
 // In both directions.
@@ -162,9 +201,9 @@ struct Relay {
   int signal = 0;
 };
 
-using Message =
-    std::variant<Join, Alarm, Evidence, Fault, Finished, Stop, Lookup, Bye, Waiting, Assignment,
-                 Gather, Notice, Verdict, Heartbeat, Posting, Relay, Ready, Start>;
+using Message = std::variant<Join, Alarm, Evidence, Fault, Finished, Stop, Lookup, Bye, Waiting,
+                             Assignment, Gather, Notice, Verdict, Heartbeat, Posting, Relay, Ready,
+                             Start, Standstill, Sightings, Pace, WantsPicture, Survey, Picture>;
 
 struct Envelope {
   std::string job_id;

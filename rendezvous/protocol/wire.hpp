@@ -93,6 +93,7 @@ void read(const Json& json, T& value) {
       throw ProtocolError("a field has an unknown value");
     }
   } else if constexpr (is_optional<T>) {
+    value.reset();
     if (!json.is_null()) read(json, value.emplace());
   } else if constexpr (is_vector<T>) {
     for (const Json& element : json.get_ref<const Json::array_t&>()) {

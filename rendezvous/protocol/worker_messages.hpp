@@ -18,6 +18,8 @@ inline constexpr const char* agent_socket_variable = "DDPRUN_AGENT_SOCKET";
 struct Hello {
   int rank = 0;
   bool answers_questions = false;
+  bool tells_progress = false;
+  int stack_signal = 0;  // makes it append its main thread's stack to DDPRUN_CRASH_FILE.stack
 };
 
 enum class Blame { unknown, own_fault, lost_peer, timed_out, mismatch };
@@ -48,6 +50,26 @@ struct Answer {
   bool caught = false;  // by a clause that does not raise it again
 };
 
-using WorkerMessage = std::variant<Hello, Failing, Leaving, Question, Answer, Lookup, Posting>;
+// From the agent, often: it must cost next to nothing.
+struct Poll {};
+
+struct Pulse {
+  std::optional<std::int64_t> moves;  // changes when it advances; absent if it has no collectives
+  bool may_be_waiting = false;
+  std::optional<bool> is_waiting;  // at this instant
+  std::optional<Duration> waited;  // in all
+};
+
+// From the agent, on a suspected stall. Position answers it, and also follows a timeout unasked.
+struct Look {};
+
+// From the processes of `ddprun check`.
+struct Conclusion {
+  std::string text;  // for stdout
+  std::optional<Cause> failure;
+};
+
+using WorkerMessage = std::variant<Hello, Failing, Leaving, Question, Answer, Lookup, Posting, Poll,
+                                   Pulse, Look, Position, Conclusion>;
 
 }  // namespace ddprun::protocol

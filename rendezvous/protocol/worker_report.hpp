@@ -25,6 +25,7 @@ enum class Finding {
   unwinding,  // an exception is on its way out through clean-up code
   handling,   // an exception is in an `except` clause, and may go no further
 
+  gpu_fault,  // its GPU has failed, and it shows no fault of its own
   ambiguous,  // an error that both culprits and victims get
   timed_out,
   lost_peer,

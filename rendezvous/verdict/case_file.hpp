@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "rendezvous/protocol/verdict.hpp"
-#include "rendezvous/protocol/worker_report.hpp"
+#include "rendezvous/protocol/messages.hpp"
 
 namespace ddprun {
 
@@ -24,6 +23,7 @@ struct NodeFile {
   TimePoint as_of;  // when it answered, or was last heard
   std::string how_lost = "did not answer when workers failed";
   std::vector<WorkerReport> workers;
+  std::optional<protocol::Sightings> sightings;
 };
 
 struct StopRequest {

@@ -45,6 +45,9 @@ CauseKind kind_of(const WorkerReport& report) {
     case Finding::mismatched: return CauseKind::mismatch;
     case Finding::exited: return CauseKind::exit;
     case Finding::crashed: return CauseKind::signal;
+    case Finding::gpu_fault:
+      if (report.exit_code == exit_code::stall) return CauseKind::stall;
+      [[fallthrough]];
     case Finding::ambiguous: return report.signal != 0 ? CauseKind::signal : CauseKind::exception;
     default: return CauseKind::exception;
   }
@@ -139,21 +142,27 @@ Cause early_exit_cause(const Witnesses& gone, const Witnesses& waiting) {
   return cause;
 }
 
-Cause stall_cause(const std::vector<Witness>& absent, const Witnesses& timed_out) {
+Cause stall_cause(const std::vector<Witness>& absent, const Witnesses& timed_out,
+                  std::vector<std::string> stacks) {
   Cause cause{.kind = CauseKind::stall, .exit_code = exit_code::stall};
   if (absent.empty()) {
-    cause.summary = "every rank timed out waiting for the others";
+    cause.summary = rank_list(ranks_of(timed_out)) + " timed out, and no rank is seen to be absent";
     cause.headline = cause.summary;
   } else {
     cause = blame(CauseKind::stall, exit_code::stall, absent);
     cause.summary =
         fmt::format("did not arrive where {} timed out", rank_list(ranks_of(timed_out)));
     cause.headline = fmt::format("{} {}", group_name(absent), cause.summary);
+    cause.evidence = std::move(stacks);
+  }
+  if (!absent.empty() && cause.evidence.empty()) {
     cause.evidence.push_back(
         fmt::format("rank {} {}", absent.front().report->rank, absent.front().report->predicate));
   }
   cause.evidence.push_back(quote(timed_out.front()));
-  cause.advice = timed_out.front().report->advice;
+  cause.advice = absent.empty()
+                     ? "the ranks' calls may differ; if not, run ddprun check with the same options"
+                     : timed_out.front().report->advice;
   return cause;
 }
 

@@ -29,7 +29,8 @@ bool same_failure(const WorkerReport& left, const WorkerReport& right);
 
 Cause worker_cause(const Witnesses& culprits);
 Cause early_exit_cause(const Witnesses& gone, const Witnesses& waiting);
-Cause stall_cause(const std::vector<Witness>& absent, const Witnesses& timed_out);
+Cause stall_cause(const std::vector<Witness>& absent, const Witnesses& timed_out,
+                  std::vector<std::string> stacks);
 Cause undetermined_cause(const std::vector<Witness>& failed, const std::vector<Witness>& unharmed);
 Cause lost_nodes_cause(const std::vector<const NodeFile*>& nodes);
 Cause lost_launcher_cause(int node_rank, const std::string& host, const std::string& how);

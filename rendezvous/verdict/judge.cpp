@@ -8,6 +8,8 @@
 #include <fmt/core.h>
 
 #include "rendezvous/protocol/text.hpp"
+#include "rendezvous/stall/stacks.hpp"
+#include "rendezvous/stall/stall.hpp"
 #include "rendezvous/verdict/causes.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
@@ -72,7 +74,7 @@ class Trial {
   }
 
   Certainty find_weak_cause() {
-    if (accuse(with({unwinding}))) return Certainty::likely;
+    if (accuse(with({gpu_fault})) || accuse(with({unwinding}))) return Certainty::likely;
 
     const auto victims = with({lost_peer, timed_out, ambiguous});
     const auto timeouts = with({timed_out});
@@ -86,10 +88,7 @@ class Trial {
     if (accuse(with({handling}))) return Certainty::open;
 
     if (!timeouts.empty()) {
-      // A paused rank cannot have arrived; the running ones may only be waiting for it.
-      const auto absent =
-          with({paused}).empty() ? with({running, leaving, finished}) : with({paused});
-      convict(absent, stall_cause(absent, timeouts));
+      explain_timeouts(timeouts);
       return Certainty::open;
     }
     if (!victims.empty() && victims.front().report->finding == ambiguous) {
@@ -102,6 +101,24 @@ class Trial {
     }
     causes_.push_back(undetermined_cause(victims, with({running, paused})));
     return Certainty::open;
+  }
+
+  void explain_timeouts(const Witnesses& timeouts) {
+    const Scene scene(file_.nodes);
+    if (const std::optional<Stall> mismatch = find_mismatch(scene)) {
+      causes_.push_back(mismatch->cause());
+      return;
+    }
+    // A paused rank cannot have arrived; the running ones may only be waiting for it.
+    auto absent = with({paused}).empty() ? with({running, leaving, finished}) : with({paused});
+    const std::vector<int> ranks = narrow_absent(scene, ranks_of(absent), ranks_of(timeouts));
+    const std::set<int> kept(ranks.begin(), ranks.end());
+    std::erase_if(absent, [&](const Witness& each) { return !kept.contains(each.report->rank); });
+
+    constexpr std::size_t most_stacks = 3;
+    const SeenRanks seen = scene.those(
+        [&](const SeenRank& each) { return each.node->sightings && kept.contains(each.rank()); });
+    convict(absent, stall_cause(absent, timeouts, describe_stacks(seen, seen, most_stacks)));
   }
 
   // A scheduler signals workers along with ddprun, and their deaths may be seen first.

@@ -16,9 +16,9 @@ struct Judgement {
 };
 
 // Names the root cause. From strongest to weakest, the evidence is: a worker's own fault or a lost
-// node; a non-zero exit; an exception on its way out; an exit with 0 that peers then missed; an
-// exception in a handler; absence from a collective that timed out; an ambiguous error; a lost
-// peer. Among equals the oldest comes first.
+// node; a non-zero exit; a faulty GPU; an exception on its way out; an exit with 0 that peers then
+// missed; an exception in a handler; absence from a collective that timed out; an ambiguous error;
+// a lost peer. Among equals the oldest comes first.
 Judgement judge(const CaseFile& file);
 
 }  // namespace ddprun

@@ -46,12 +46,16 @@ endif()
 # Lets TARGET and its dependents include the headers under FOLDER, and no others. The source root
 # is on no include path, so an include that runs against the dependencies does not compile.
 function(ddprun_expose_headers target folder)
+  set(scope PUBLIC)
+  if(ARGN)
+    set(scope ${ARGN})
+  endif()
   set(root "${PROJECT_BINARY_DIR}/include/${target}")
   cmake_path(GET folder PARENT_PATH parent)
   file(MAKE_DIRECTORY "${root}/${parent}")
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${folder}" "${root}/${folder}" SYMBOLIC)
-  target_include_directories(${target} PUBLIC "${root}")
-  target_link_libraries(${target} PUBLIC ddprun_settings)
+  target_include_directories(${target} ${scope} "${root}")
+  target_link_libraries(${target} ${scope} ddprun_settings)
 endfunction()
 
 # Each folder's sources are compiled as one, since most of the time goes to headers. Private names

@@ -87,6 +87,10 @@ class Host(Namespace):
     def wait_until_running(self, name):
         wait_until(lambda: "state UP" in self.output("ip", "link", "show", name), f"{name} to run")
 
+    def limit_rate(self, rate):
+        """For what this host sends."""
+        self.run("tc", *f"qdisc add dev eth0 root tbf rate {rate} burst 32kb limit 100kb".split())
+
     def filter_input(self, *rules):
         """Replaces the host's firewall. With no rules, everything passes."""
         chain = "type filter hook input priority 0; iif lo accept; " + "".join(

@@ -217,9 +217,9 @@ class Launcher:
         self.nodes.append(Node([str(word) for word in command], report_file, **options))
         return self.nodes[-1]
 
-    def start(self, *arguments, prefix=(), **options):
+    def start(self, *arguments, prefix=(), subcommand="", **options):
         report_file = self.directory / f"report{len(self.nodes)}.json"
-        command = [*prefix, DDPRUN, "--report", report_file, *arguments]
+        command = [*prefix, DDPRUN, *subcommand.split(), "--report", report_file, *arguments]
         return self.spawn(command, report_file=report_file, **options)
 
     def run(self, *arguments, exit_code=0, **options):

@@ -7,6 +7,7 @@ import pytest
 
 from harness import hosts
 from harness.cluster import Cluster
+from harness.gpus import HAS_EMULATION, machine
 from harness.paths import DDPRUN
 from harness.processes import Launcher, wait_until
 from harness.servers import Lab
@@ -73,6 +74,20 @@ def cluster(running_cluster, ddprun):
 def need():
     """Skips with the reason when something is missing, except in CI, which must have it all."""
     return lambda present, reason: present or skip_unless_ci(reason)
+
+
+@pytest.fixture
+def gpus():
+    """The variables of a machine with four emulated GPUs."""
+    if not HAS_EMULATION:
+        skip_unless_ci("the stand-ins for CUDA and NCCL need NVIDIA's headers")
+    return machine()
+
+
+@pytest.fixture(params=["gloo", "nccl"])
+def backend(request):
+    """The variables that choose each of the worker runtime's back ends."""
+    return request.getfixturevalue("gpus") if request.param == "nccl" else {}
 
 
 def skip_unless_ci(reason):

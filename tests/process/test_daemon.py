@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.paths import DDPRUN, ROOT, WORKERS
+from harness.paths import BUILT_WORKERS, DDPRUN, ROOT, WORKERS
 from harness.processes import free_port, wait_until
 
 SHOW = WORKERS / "show_environment.py"
@@ -461,3 +461,16 @@ def test_metrics_are_off_by_default(ddprun, lab):
     assert len([row for row in rows if row[9] in sockets]) == 1
     server.signal(signal.SIGTERM)
     assert server.wait() == 0
+
+
+def test_check_and_stacks(ddprun, lab):
+    lab.add_daemons("", "")
+    assert ddprun.command("check", "--nnodes", 2).stdout.count("2 of 2 connections work") == 1
+
+    job = lab.submit("--nnodes", 2, "--stall-warn", 1, BUILT_WORKERS / "runtime_faults", "hang", 1)
+    follower = ddprun.spawn([DDPRUN, "logs", "-f", job])
+    follower.wait_for("stalled for")
+    picture = ddprun.command("status", job, "--stacks").stdout
+    assert picture.count("has not entered all_reduce #7") == 1 and picture.count("in main") == 2
+    ddprun.command("stop", job)
+    assert follower.wait() == 0

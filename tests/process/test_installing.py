@@ -41,9 +41,31 @@ def check_installation(ddprun, prefix):
     assert "advice: install it for /" in hooked.verdict
 
 
+def check_example(ddprun, prefix):
+    build = ddprun.directory / "example"
+    run(
+        "cmake",
+        "-S",
+        prefix / "share/doc/ddprun/example",
+        "-B",
+        build,
+        f"-DCMAKE_PREFIX_PATH={prefix}",
+        "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror",
+    )
+    run("cmake", "--build", build)
+    for launcher in (
+        [],
+        [prefix / "bin/ddprun", "--hosts", "localhost,localhost", "--nproc-per-node", 2],
+    ):
+        node = ddprun.spawn([*launcher, build / "fit_line"])
+        assert node.wait() == 0, node
+        assert node.stdout.endswith("y = 3.00x + 1.00\n")
+
+
 def test_cmake_install(ddprun, tmp_path):
     run("cmake", "--install", BUILD, "--prefix", tmp_path / "prefix")
     check_installation(ddprun, (tmp_path / "prefix").rename(tmp_path / "moved since"))
+    check_example(ddprun, tmp_path / "moved since")
 
 
 def test_the_debian_package(ddprun, tmp_path):

@@ -2,19 +2,10 @@
 
 import pytest
 
-from harness.paths import STAND_INS, WORKERS
+from harness.gpus import UUIDS, machine
+from harness.paths import WORKERS
 
-UUIDS = [f"GPU-{digit * 8}-1111-2222-3333-444444444444" for digit in "abcd"]
 SHOW = WORKERS / "show_environment.py"
-
-
-def machine(visible=None, gpus=UUIDS, **more):
-    return {
-        "LD_LIBRARY_PATH": STAND_INS,
-        "STAND_IN_GPUS": ",".join(gpus),
-        "CUDA_VISIBLE_DEVICES": visible,
-        **more,
-    }
 
 
 def pins(node):

@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from harness.paths import DDPRUN, ROOT, WORKERS
+from harness.paths import BUILT_WORKERS, DDPRUN, ROOT, WORKERS
 from harness.processes import children_of, wait_until
 
 SHOW = f"--label never {WORKERS / 'show_placement.py'}"
@@ -398,3 +398,19 @@ def test_lightning_saves_itself_and_is_requeued(sbatch, cluster, tmp_path):
         ("1", "0"),
         ("1", "6"),
     ]
+
+
+@pytest.mark.parametrize("launch", ["srun ddprun", "ddprun"])
+def test_check(sbatch, launch):
+    job = sbatch("-N3", f"{launch} check")
+    assert job.wait() == 0, job
+    assert job.output.count("6 of 6 connections work") == 1, job
+
+
+def test_a_stall_is_said_once(sbatch):
+    job = sbatch(
+        "-N3", f"srun ddprun --stall-warn 1 --stall-timeout 2 {BUILT_WORKERS}/runtime_faults hang 2"
+    )
+    assert job.wait() == 124, job
+    assert job.output.count("ddprun: stalled for") == 1, job
+    job.check_one_verdict("root cause: rank 2 on node3 has not entered all_reduce #7")

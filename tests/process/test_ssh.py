@@ -1,6 +1,7 @@
 """--hosts through a real ssh and sshd."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -221,3 +222,11 @@ def test_a_talkative_login_script_does_no_harm(start, cluster):
         assert (job.wait(), job.stdout) == (0, "hello\n"), job
     finally:
         bashrc.unlink()
+
+
+def test_check(start):
+    job = start("--hosts", "node[1-3]", "--json", subcommand="check")
+    assert job.wait() == 0, job
+    report = json.loads(job.stdout)
+    assert [node["host"] for node in report["nodes"]] == ["node1", "node2", "node3"]
+    assert report["all_reduces"][-1]["nodes"] == [0, 1, 2]

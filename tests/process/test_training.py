@@ -1,4 +1,4 @@
-"""`train` and the worker runtime."""
+"""`train`: whole runs, its data and its usage."""
 
 import gzip
 import os
@@ -11,14 +11,11 @@ import numpy as np
 import pytest
 
 from harness import idx
-from harness.paths import BUILD, BUILT_WORKERS, DDPRUN, TRAIN
+from harness.paths import BUILD, DDPRUN, TRAIN
 from harness.processes import Job, children_of, free_port
+from harness.reference import accuracy
 
 HAS_CUDA_BACKEND = (BUILD / "lib/ddprun/libddprun_backend_cuda.so").exists()
-
-
-def accuracy(node):
-    return float(re.fullmatch(r"test accuracy (\d\.\d{4})", node.stdout.splitlines()[-1])[1])
 
 
 def test_the_headline_command_trains_fashion_mnist(ddprun, network):
@@ -70,58 +67,13 @@ def test_longer_runs_agree_loosely_across_world_sizes(ddprun):
     assert one > 0.75
 
 
-def reference_loss(parameters, images, labels):
-    values = images.reshape(len(images), -1) / 255
-    for layer, (inputs, outputs) in enumerate([(25, 12), (12, 9), (9, 10)]):
-        weights, biases, parameters = np.split(
-            parameters, [inputs * outputs, (inputs + 1) * outputs]
-        )
-        values = values @ weights.reshape(outputs, inputs).T + biases
-        values = np.maximum(values, 0) if layer < 2 else values
-    return np.mean(np.log(np.exp(values).sum(1)) - values[np.arange(len(labels)), labels])
-
-
-def one_step(ddprun, data, ranks, batch_size):
-    out = ddprun.directory / f"out-{ranks}"
-    out.mkdir()
-    nodes = min(ranks, 2)
-    program = BUILT_WORKERS / "dump_gradients"
-    ddprun.job(program, data, out, batch_size, nodes=nodes, workers=ranks // nodes).agreed(0)
-    arrays = {}
-    for name in ("before", "gradients", "after"):
-        copies = [np.fromfile(out / f"{name}.{rank}", np.float32) for rank in range(ranks)]
-        assert all(np.array_equal(copy, copies[0]) for copy in copies)
-        arrays[name] = copies[0].astype(np.float64)
-    return arrays
-
-
-# 50 does not divide among 8 ranks, and 5 leaves some of them without an example.
-@pytest.mark.parametrize("count", [50, 5])
-def test_gradients_are_the_same_on_1_2_and_8_ranks_and_match_finite_differences(
-    ddprun, tmp_path, count
-):
-    images, labels = idx.write_dataset(tmp_path / "data", count)
-    steps = [one_step(ddprun, tmp_path / "data", ranks, count) for ranks in (1, 2, 8)]
-    before = steps[0]["before"]
-    nudges = 1e-6 * np.eye(len(before))
-    differences = np.array(
-        [
-            reference_loss(before + each, images, labels)
-            - reference_loss(before - each, images, labels)
-            for each in nudges
-        ]
-    )
-    assert np.abs(differences / 2e-6).max() > 0.01
-
-    for step in steps:
-        gradients, (loss, _) = step["gradients"][:-2], step["gradients"][-2:]
-        assert np.array_equal(step["before"], before)
-        np.testing.assert_allclose(gradients, steps[0]["gradients"][:-2], atol=1e-7)
-        np.testing.assert_allclose(gradients, differences / 2e-6, atol=1e-6)
-        assert loss / count == pytest.approx(reference_loss(before, images, labels), rel=1e-5)
-        # AdamW's first step, in which the moments' corrections cancel their decay.
-        expected = before * (1 - 0.01 * 0.01) - 0.01 * gradients / (np.abs(gradients) + 1e-8)
-        np.testing.assert_allclose(step["after"], expected, atol=1e-6)
+def test_on_a_slow_network_it_says_what_dominates(ddprun, network):
+    hosts = network.add("gpu01", "gpu02")
+    hosts[0].limit_rate("20mbit")
+    job = ddprun.job("train", "--generated", "--hidden", 32, "--steps", 30, workers=1, hosts=hosts)
+    job.agreed(0)
+    assert int(re.search(r"(\d+)% of each step waits for the network", job[0].stdout)[1]) > 50
+    assert "try --accumulate 4 or --compress" in job[0].stdout
 
 
 def test_plain_and_gzipped_files_give_the_same_run(ddprun, tmp_path):
@@ -252,19 +204,3 @@ def test_killing_any_worker_ends_both_nodes_and_both_name_it(ddprun, rank):
         f"rank {rank} on {os.uname().nodename} (local rank {rank % 4}, pid {pid})" in job[0].verdict
     )
     assert "also:" not in job[0].verdict
-
-
-@pytest.mark.parametrize("rank", [0, 3])
-@pytest.mark.parametrize(
-    ("fault", "exit_code", "kind", "text"),
-    [
-        ("throw", 1, "exception", "std::out_of_range: no batch 17"),
-        ("throw-in-thread", 134, "exception", "std::logic_error: loader broke"),
-        ("return", 1, "early_exit", "still needed it"),
-        ("skip-start", 1, "early_exit", "still needed it"),
-        ("hang", 124, "stall", "did not arrive"),
-    ],
-)
-def test_runtime_faults(ddprun, fault, exit_code, kind, text, rank):
-    job = ddprun.job("--teardown-timeout", 2, BUILT_WORKERS / "runtime_faults", fault, rank)
-    assert text in job.agreed(exit_code, kind=kind, rank=rank)["cause"]["summary"]

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 #include <deque>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -133,6 +134,9 @@ class Cluster {
         },
         [&](StartWorkers) { start_workers(node); },
         [&](Examine examine) { workers_.examine(node, examine.settle); },
+        [&](const protocol::Survey& survey) {
+          tell(node, timeline_.now() + 100ms, Observed{protocol::Sightings{.round = survey.round}});
+        },
         [&](AskToEnd ask) { workers_.ask_to_end(node, ask.signal); },
         [&](Sweep) { workers_.sweep(node); },
         [&](Finish& finish) { finish_agent(node, std::move(finish.verdict)); },

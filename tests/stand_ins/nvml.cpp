@@ -1,13 +1,21 @@
 // A stand-in for libnvidia-ml.so.1. STAND_IN_GPUS lists its GPUs between commas: a UUID, a UUID
 // with "+MIG-id" for each instance, or "broken". The whole value may instead be "hang" or "crash".
+//
+// Files in the folder STAND_IN_GPU_STATE say what happens to a GPU: UUID.user.PID holds the bytes
+// that a process has on it, UUID.ecc its uncorrected errors, and UUID.xid a code that is reported
+// once. With UUID.lost, it has fallen off the bus.
 
 #include <unistd.h>
 
+#include <chrono>
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <sstream>
 #include <string>
+#include <thread>
 #include <vector>
 
 namespace {
@@ -18,6 +26,7 @@ enum Status {
   invalid = 2,
   not_found = 6,
   too_small = 7,
+  timed_out = 10,
   lost = 15
 };
 
@@ -35,6 +44,44 @@ Status pick(std::vector<Device>& devices, unsigned index, Device** device, Statu
   *device = &devices[index];
   return devices[index].uuid == "broken" ? lost : success;
 }
+
+Status give_text(const std::string& text, char* buffer, unsigned length) {
+  if (length <= text.size()) return too_small;
+  std::memcpy(buffer, text.c_str(), text.size() + 1);
+  return success;
+}
+
+std::string variable_or(const char* name, const char* otherwise) {
+  return std::getenv(name) == nullptr ? otherwise : std::getenv(name);
+}
+
+std::filesystem::path state_file(const Device& device, const char* suffix) {
+  return variable_or("STAND_IN_GPU_STATE", "/nowhere") + "/" + device.uuid + suffix;
+}
+
+unsigned long long number_in(const std::filesystem::path& path) {
+  unsigned long long number = 0;
+  std::ifstream(path) >> number;
+  return number;
+}
+
+struct ProcessInfo {
+  unsigned pid;
+  unsigned long long used_memory;
+  unsigned gpu_instance;
+  unsigned compute_instance;
+};
+
+struct EventData {
+  Device* device;
+  unsigned long long type;
+  unsigned long long data;
+  unsigned gpu_instance;
+  unsigned compute_instance;
+};
+
+using EventSet = std::vector<Device*>;
+constexpr unsigned long long xid_event = 8;
 
 }  // namespace
 
@@ -65,9 +112,71 @@ Status nvmlDeviceGetHandleByIndex_v2(unsigned index, Device** device) {
 }
 
 Status nvmlDeviceGetUUID(Device* device, char* uuid, unsigned length) {
-  if (length <= device->uuid.size()) return too_small;
-  std::memcpy(uuid, device->uuid.c_str(), device->uuid.size() + 1);
+  return give_text(device->uuid, uuid, length);
+}
+
+Status nvmlDeviceGetHandleByUUID(const char* uuid, Device** device) {
+  for (unsigned index = 0; index < gpus.size(); ++index) {
+    if (gpus[index].uuid == uuid) return pick(gpus, index, device, invalid);
+  }
+  return not_found;
+}
+
+Status nvmlDeviceGetName(Device* /*device*/, char* name, unsigned length) {
+  return give_text("Stand-in GPU", name, length);
+}
+
+Status nvmlSystemGetDriverVersion(char* version, unsigned length) {
+  return give_text(variable_or("STAND_IN_DRIVER", "580.65.06"), version, length);
+}
+
+Status nvmlSystemGetCudaDriverVersion(int* version) {
+  *version = 13000;
   return success;
+}
+
+Status nvmlDeviceGetTotalEccErrors(Device* device, int kind, int counter,
+                                   unsigned long long* count) {
+  if (std::filesystem::exists(state_file(*device, ".lost"))) return lost;
+  const bool is_uncorrected_since_load = kind == 1 && counter == 0;
+  *count = is_uncorrected_since_load ? number_in(state_file(*device, ".ecc")) : 999;
+  return success;
+}
+
+Status nvmlDeviceGetComputeRunningProcesses_v2(Device* device, unsigned* count,
+                                               ProcessInfo* infos) {
+  const std::filesystem::path stem = state_file(*device, ".user");
+  const unsigned room = *count;
+  *count = 0;
+  std::error_code ignored;
+  for (const auto& file : std::filesystem::directory_iterator(stem.parent_path(), ignored)) {
+    if (file.path().stem() != stem.filename() || ++*count > room) continue;
+    const auto pid = static_cast<unsigned>(std::stoul(file.path().extension().string().substr(1)));
+    infos[*count - 1] = {pid, number_in(file.path()), ~0U, ~0U};
+  }
+  return *count > room ? too_small : success;
+}
+
+Status nvmlEventSetCreate(EventSet** set) {
+  static EventSet only;
+  *set = &only;
+  return success;
+}
+
+Status nvmlDeviceRegisterEvents(Device* device, unsigned long long types, EventSet* set) {
+  if ((types & xid_event) != 0) set->push_back(device);
+  return success;
+}
+
+Status nvmlEventSetWait_v2(EventSet* set, EventData* event, unsigned milliseconds) {
+  for (unsigned waited = 0; waited < milliseconds; waited += 5) {
+    for (Device* device : *set) {
+      *event = {device, xid_event, number_in(state_file(*device, ".xid")), ~0U, ~0U};
+      if (event->data != 0 && std::filesystem::remove(state_file(*device, ".xid"))) return success;
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  return timed_out;
 }
 
 // GPU N is at 0000:1N:00.0.

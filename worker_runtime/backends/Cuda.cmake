@@ -1,4 +1,13 @@
-set(left_out "the NCCL back end of `train`")
+# The tests build these a second time, against stand-ins.
+set(cuda_sources
+  backends/cuda_backend.cpp
+  collectives/nccl_link.cpp
+  collectives/nccl_transport.cpp
+  kernels/cuda_device.cpp
+  kernels/cuda_events.cpp
+  kernels/cuda_kernels.cpp)
+
+set(left_out "the NCCL back end of the worker runtime")
 if(NOT DDPRUN_CUDA)
   ddprun_leave_out("${left_out}" "DDPRUN_CUDA is off")
   return()
@@ -33,8 +42,7 @@ if(DDPRUN_WERROR)
   target_compile_options(ddprun_cuda_launches PRIVATE --Werror all-warnings)
 endif()
 
-ddprun_add_backend(cuda backends/cuda_backend.cpp collectives/nccl_communicator.cpp
-                   kernels/cuda_device.cpp kernels/cuda_kernels.cpp)
+ddprun_add_backend(cuda ${cuda_sources})
 set_target_properties(ddprun_backend_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
 target_include_directories(ddprun_backend_cuda SYSTEM PRIVATE "${NCCL_INCLUDE_DIR}")
 target_link_libraries(ddprun_backend_cuda PRIVATE ddprun_cuda_launches CUDA::cudart CUDA::cublas "${NCCL_LIBRARY}")

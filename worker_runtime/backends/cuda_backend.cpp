@@ -1,7 +1,9 @@
+#include <fmt/core.h>
+#include <nccl.h>
+
 #include "worker_runtime/backends/backend.hpp"
-#include "worker_runtime/collectives/nccl_communicator.hpp"
+#include "worker_runtime/collectives/nccl_transport.hpp"
 #include "worker_runtime/kernels/cuda_device.hpp"
-#include "worker_runtime/kernels/cuda_kernels.hpp"
 
 namespace ddprun::runtime {
 
@@ -9,8 +11,14 @@ extern "C" void ddprun_open_backend(const BackendRequest& request, Backend& back
   auto owned = std::make_unique<CudaDevice>(*request.placement, request.timeout);
   CudaDevice& device = *owned;
   backend.device = std::move(owned);
-  backend.kernels = make_cuda_kernels(device);
-  backend.communicator = connect_nccl(request, device);
+  backend.transport = connect_nccl(request, device);
+}
+
+extern "C" void ddprun_describe_backend(std::string& libraries) {
+  int nccl = 0;
+  ncclGetVersion(&nccl);
+  libraries = fmt::format("NCCL {}.{}.{}, CUDA {}.{}", nccl / 10000, nccl / 100 % 100, nccl % 100,
+                          CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
 }
 
 }  // namespace ddprun::runtime

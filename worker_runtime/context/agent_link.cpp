@@ -1,18 +1,10 @@
 #include "worker_runtime/context/agent_link.hpp"
 
-#include <poll.h>
-#include <sys/socket.h>
-#include <sys/un.h>
-
-#include <array>
-#include <cerrno>
-#include <cstddef>
-
 #include <fmt/core.h>
 
-#include "rendezvous/protocol/codec.hpp"
+#include "rendezvous/protocol/blocked_signals.hpp"
+#include "rendezvous/protocol/overloaded.hpp"
 #include "rendezvous/protocol/text.hpp"
-#include "worker_runtime/context/error.hpp"
 
 namespace ddprun::runtime {
 namespace {
@@ -23,70 +15,76 @@ namespace {
 
 }  // namespace
 
-AgentLink::AgentLink(const Placement& placement, Duration timeout) : timeout_(timeout) {
+AgentLink::AgentLink(const Placement& placement, const CollectiveLog& log, Duration timeout)
+    : placement_(placement), log_(log), timeout_(timeout) {
   if (placement.agent_socket.empty()) return;
-  // "@name" is the usual way to write a name in the abstract namespace, which begins with a NUL.
-  sockaddr_un address{.sun_family = AF_UNIX};
-  const std::size_t length =
-      placement.agent_socket.copy(address.sun_path, sizeof(address.sun_path));
-  address.sun_path[0] = '\0';
-  socket_.reset(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  if (!socket_ || connect(socket_.get(), reinterpret_cast<const sockaddr*>(&address),
-                          offsetof(sockaddr_un, sun_path) + length) != 0) {
-    throw Error(
-        fmt::format("cannot reach ddprun's agent at {}: {}; a container around the worker must "
-                    "share the host's network",
-                    placement.agent_socket, error_text(errno)));
+  try {
+    protocol::AgentConnection& connection = connection_.emplace(
+        placement.agent_socket,
+        protocol::Hello{.rank = placement.job_rank_of(placement.rank), .tells_progress = true});
+    const BlockedSignals for_the_programs_own_threads;
+    listener_ = std::thread([this, &connection] { listen(connection); });
+  } catch (const std::system_error& error) {
+    throw Error(fmt::format("{}; a container around the worker must share the host's network",
+                            error.what()));
   }
-  const timeval send_timeout{.tv_sec = timeout / 1s + 1};
-  setsockopt(socket_.get(), SOL_SOCKET, SO_SNDTIMEO, &send_timeout, sizeof(send_timeout));
-  if (!tell(protocol::Hello{.rank = placement.rank})) agent_is_gone();
 }
 
-bool AgentLink::tell(const protocol::WorkerMessage& message) const {
-  const std::string bytes = protocol::encode(message);
-  for (std::size_t sent = 0; socket_ && sent < bytes.size();) {
-    const ssize_t size =
-        TEMP_FAILURE_RETRY(send(socket_.get(), &bytes[sent], bytes.size() - sent, MSG_NOSIGNAL));
-    if (size < 0) return false;
-    sent += size;
+AgentLink::~AgentLink() {
+  if (!connection_) return;
+  connection_->stop_receiving();
+  listener_.join();
+}
+
+void AgentLink::listen(protocol::AgentConnection& connection) {
+  const auto take = Overloaded{
+      [&](protocol::Poll) { connection.tell(log_.pulse()); },
+      [&](protocol::Look) { connection.tell(log_.position()); },
+      [&](protocol::Posting& posting) {
+        const std::scoped_lock lock(mutex_);
+        postings_[{posting.rank, posting.key}] = std::move(posting.value);
+        arrived_.notify_all();
+      },
+      [](const auto&) {},
+  };
+  while (!connection.is_closed()) {
+    try {
+      if (std::optional<protocol::WorkerMessage> message = connection.receive(never))
+        std::visit(take, *message);
+    } catch (const protocol::ProtocolError&) {
+      break;
+    }
   }
-  return static_cast<bool>(socket_);
+  const std::scoped_lock lock(mutex_);
+  is_closed_ = true;
+  arrived_.notify_all();
 }
 
 void AgentLink::post(const std::string& key, const std::string& value) {
-  if (key.size() > protocol::max_posting_key_bytes ||
+  const std::string full_key = placement_.group_name + key;
+  if (full_key.size() > protocol::max_posting_key_bytes ||
       2 * value.size() > protocol::max_posting_hex_bytes) {
     throw Error(
         fmt::format("'{}' is too large to post to other ranks, at {} bytes", key, value.size()));
   }
-  if (!tell(protocol::Posting{.key = key, .value = to_hex(value)})) agent_is_gone();
+  if (!tell(protocol::Posting{.key = full_key, .value = to_hex(value)})) agent_is_gone();
 }
 
 std::string AgentLink::fetch(int rank, const std::string& key) {
-  if (!tell(protocol::Lookup{rank, key})) agent_is_gone();
-  const TimePoint deadline = Clock::now() + timeout_;
-  while (true) {
-    while (const std::optional<std::string> payload = frames_.next()) {
-      const protocol::WorkerMessage message = protocol::decode_worker_message(*payload);
-      const auto* const posting = std::get_if<protocol::Posting>(&message);
-      if (posting == nullptr || posting->rank != rank || posting->key != key) continue;
-      if (!posting->value)
-        throw Error(fmt::format("rank {} exited before it posted '{}'", rank, key),
-                    Blame::lost_peer);
-      return from_hex(*posting->value).value_or("");
-    }
-    if (Clock::now() >= deadline) {
-      throw Error(fmt::format("rank {} did not post '{}' within {} s", rank, key, timeout_ / 1s),
-                  Blame::timed_out);
-    }
-    pollfd readable{.fd = socket_.get(), .events = POLLIN};
-    if (poll(&readable, 1, 100) <= 0) continue;
-    std::array<char, 4096> buffer{};
-    const ssize_t size = TEMP_FAILURE_RETRY(read(socket_.get(), buffer.data(), buffer.size()));
-    if (size <= 0) agent_is_gone();
-    frames_.feed({buffer.data(), static_cast<std::size_t>(size)});
+  const protocol::Lookup lookup{placement_.job_rank_of(rank), placement_.group_name + key};
+  if (!tell(lookup)) agent_is_gone();
+  std::unique_lock lock(mutex_);
+  if (!arrived_.wait_for(lock, timeout_,
+                         [&] { return is_closed_ || postings_.contains(lookup); })) {
+    throw Error(fmt::format("rank {} did not post '{}' within {} s", rank, key, timeout_ / 1s),
+                Blame::timed_out);
   }
+  const auto posting = postings_.extract(lookup);
+  if (posting.empty()) agent_is_gone();
+  const std::optional<std::string>& value = posting.mapped();
+  if (!value)
+    throw Error(fmt::format("rank {} exited before it posted '{}'", rank, key), Blame::lost_peer);
+  return from_hex(*value).value_or("");
 }
 
 }  // namespace ddprun::runtime

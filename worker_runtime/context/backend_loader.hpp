@@ -8,4 +8,9 @@ namespace ddprun::runtime {
 // to the other. Throws Error.
 Backend open_backend(const BackendRequest& request);
 
+// Its libraries and their versions. Throws Error.
+std::string describe_backend(bool has_gpu);
+
+bool has_gpu_backend();
+
 }  // namespace ddprun::runtime

@@ -1,9 +1,12 @@
 #include "worker_runtime/context/placement.hpp"
 
+#include <unistd.h>
+
 #include <fmt/core.h>
 
+#include "ddprun/error.hpp"
 #include "rendezvous/protocol/text.hpp"
-#include "worker_runtime/context/error.hpp"
+#include "worker_runtime/context/backend_loader.hpp"
 
 namespace ddprun::runtime {
 namespace {
@@ -14,6 +17,13 @@ std::optional<int> read_count(const char* name) {
   const std::optional<int> count = parse_number<int>(*text);
   if (count < 0) throw Error(fmt::format("{} must be a whole number, not '{}'", name, *text));
   return count;
+}
+
+// With no agent to assign one, a program takes the first GPU, as any CUDA program does.
+bool finds_gpu_by_itself() {
+  const std::string visible = environment_variable("CUDA_VISIBLE_DEVICES").value_or("all");
+  return !visible.empty() && visible != "-1" && access("/dev/nvidiactl", R_OK | W_OK) == 0 &&
+         has_gpu_backend();
 }
 
 }  // namespace
@@ -35,6 +45,8 @@ Placement read_placement() {
     throw Error(fmt::format("WORLD_SIZE is {}, but {} is not set; start this program with ddprun",
                             placement.world_size, protocol::agent_socket_variable));
   }
+  if (placement.agent_socket.empty() && !placement.gpu_index && finds_gpu_by_itself())
+    placement.gpu_index = 0;
   return placement;
 }
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace ddprun::runtime {
 
@@ -14,6 +15,14 @@ struct Placement {
   std::optional<int> gpu_index;
   std::string gpu_uuid;  // empty if the agent did not know it
   std::string agent_socket;
+
+  // Set if only some of the job's ranks take part; `rank` and `world_size` then count those.
+  std::vector<int> job_ranks;
+  std::string group_name;
+
+  int job_rank_of(int some_rank) const {
+    return job_ranks.empty() ? some_rank : job_ranks.at(some_rank);
+  }
 };
 
 // From the environment. Throws Error.

@@ -5,6 +5,8 @@
 #endif
 
 #include <algorithm>
+#include <array>
+#include <numeric>
 
 #include <cblas.h>
 
@@ -24,6 +26,67 @@ class DenormalsFlushed {
 #endif
 };
 
+// The compiler vectorises these loops, and makes a wider copy of each for processors that have
+// AVX2. No copy fuses a multiplication with an addition, so ranks on different machines agree.
+#ifdef __x86_64__
+#define DDPRUN_VECTORISED [[gnu::target_clones("avx2", "default")]]
+#else
+#define DDPRUN_VECTORISED
+#endif
+
+namespace loops {
+
+DDPRUN_VECTORISED void scale_pixels(const std::uint8_t* __restrict pixels, float* __restrict inputs,
+                                    std::size_t count) {
+  for (std::size_t at = 0; at < count; ++at) inputs[at] = scale_pixel(pixels[at]);
+}
+
+DDPRUN_VECTORISED void add_bias(float* values, const float* bias, int count, bool relu) {
+  for (int at = 0; at < count; ++at) values[at] = activate(values[at] + bias[at], relu);
+}
+
+DDPRUN_VECTORISED void relu_backward(float* gradients, const float* activations,
+                                     std::size_t count) {
+  for (std::size_t at = 0; at < count; ++at) {
+    const float gradient = gradients[at];
+    gradients[at] = activations[at] > 0 ? gradient : 0;
+  }
+}
+
+DDPRUN_VECTORISED void add(float* sums, const float* values, std::size_t count) {
+  for (std::size_t at = 0; at < count; ++at) sums[at] += values[at];
+}
+
+DDPRUN_VECTORISED void compress(const float* values, std::uint16_t* bfloats, std::size_t count) {
+  for (std::size_t at = 0; at < count; ++at) bfloats[at] = to_bfloat16(values[at]);
+}
+
+DDPRUN_VECTORISED void expand(const std::uint16_t* bfloats, float* values, std::size_t count) {
+  for (std::size_t at = 0; at < count; ++at) values[at] = from_bfloat16(bfloats[at]);
+}
+
+// One sum could not be vectorised, since that would change the order of its terms.
+DDPRUN_VECTORISED double sum_squares(const float* values, std::size_t count) {
+  std::array<double, 16> lanes{};
+  std::size_t at = 0;
+  for (; at + lanes.size() <= count; at += lanes.size()) {
+    for (std::size_t lane = 0; lane < lanes.size(); ++lane)
+      lanes[lane] += double{values[at + lane]} * values[at + lane];
+  }
+  for (; at < count; ++at) lanes[0] += double{values[at]} * values[at];
+  return std::accumulate(lanes.begin(), lanes.end(), 0.0);
+}
+
+DDPRUN_VECTORISED void adamw(AdamWState state, std::size_t count, AdamWStep step) {
+  const float factor = state.clip_factor == nullptr ? 1 : *state.clip_factor;
+  for (std::size_t at = 0; at < count; ++at) {
+    adamw_update(state.parameters[at], factor * state.gradients[at], state.mean[at],
+                 state.variance[at], step);
+  }
+}
+
+}  // namespace loops
+
 CBLAS_TRANSPOSE use_of(const Operand& operand) {
   return operand.transposed ? CblasTrans : CblasNoTrans;
 }
@@ -36,8 +99,8 @@ class CpuKernels : public Kernels {
               std::uint8_t* labels) override {
     const std::size_t features = examples.features;
     for (int row = 0; row < rows; ++row) {
-      const std::uint8_t* const pixels = examples.pixels + chosen[row] * features;
-      std::transform(pixels, pixels + features, inputs + row * features, scale_pixel);
+      loops::scale_pixels(examples.pixels + chosen[row] * features, inputs + row * features,
+                          features);
       labels[row] = examples.labels[chosen[row]];
     }
   }
@@ -49,14 +112,13 @@ class CpuKernels : public Kernels {
   }
 
   void add_bias(float* values, const float* bias, int rows, int columns, bool relu) override {
-    for (int row = 0; row < rows; ++row, values += columns) {
-      for (int column = 0; column < columns; ++column)
-        values[column] = activate(values[column] + bias[column], relu);
-    }
+    for (int row = 0; row < rows; ++row, values += columns)
+      loops::add_bias(values, bias, columns, relu);
   }
 
   void softmax_cross_entropy(float* logits, const std::uint8_t* labels, int rows, int classes,
                              float scale, float* totals) override {
+    [[maybe_unused]] const DenormalsFlushed flushed;
     for (int row = 0; row < rows; ++row, logits += classes) {
       const RowScore score = softmax_cross_entropy_row(logits, classes, labels[row], scale);
       totals[0] += score.loss;
@@ -65,24 +127,34 @@ class CpuKernels : public Kernels {
   }
 
   void relu_backward(float* gradients, const float* activations, std::size_t count) override {
-    for (std::size_t at = 0; at < count; ++at)
-      gradients[at] = activations[at] > 0 ? gradients[at] : 0;
+    loops::relu_backward(gradients, activations, count);
   }
 
   void sum_rows(const float* values, int rows, int columns, float* sums) override {
-    std::fill_n(sums, columns, 0.0F);
-    for (int row = 0; row < rows; ++row, values += columns) {
-      for (int column = 0; column < columns; ++column) sums[column] += values[column];
-    }
+    clear(sums, columns);
+    for (int row = 0; row < rows; ++row, values += columns) loops::add(sums, values, columns);
+  }
+
+  void add(float* sums, const float* values, std::size_t count) override {
+    loops::add(sums, values, count);
+  }
+
+  void compress(const float* values, std::uint16_t* bfloats, std::size_t count) override {
+    loops::compress(values, bfloats, count);
+  }
+
+  void expand(const std::uint16_t* bfloats, float* values, std::size_t count) override {
+    loops::expand(bfloats, values, count);
+  }
+
+  void find_clip_factor(const float* gradients, std::size_t count, float max_norm,
+                        float* scratch) override {
+    scratch[0] = clip_factor(static_cast<float>(loops::sum_squares(gradients, count)), max_norm);
   }
 
   void adamw(const AdamWState& state, std::size_t count, const AdamWStep& step) override {
     [[maybe_unused]] const DenormalsFlushed flushed;
-    const AdamWStep unaliased = step;
-    for (std::size_t at = 0; at < count; ++at) {
-      adamw_update(state.parameters[at], state.gradients[at], state.mean[at], state.variance[at],
-                   unaliased);
-    }
+    loops::adamw(state, count, step);
   }
 };
 

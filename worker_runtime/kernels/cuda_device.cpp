@@ -1,12 +1,14 @@
 #include "worker_runtime/kernels/cuda_device.hpp"
 
+#include <algorithm>
 #include <exception>
 #include <thread>
 
 #include <fmt/core.h>
 
+#include "ddprun/error.hpp"
 #include "rendezvous/protocol/text.hpp"
-#include "worker_runtime/context/error.hpp"
+#include "worker_runtime/kernels/cuda_kernels.hpp"
 
 namespace ddprun::runtime {
 namespace {
@@ -27,45 +29,58 @@ void verify_uuid(const Placement& placement, const cudaUUID_t& actual) {
 
 }  // namespace
 
-// The agent's table of error texts knows which of these can be a peer's doing.
-void check_cuda(cudaError_t status, std::string_view what) {
-  if (status == cudaSuccess) return;
-  throw Error(fmt::format("CUDA failure in {}: {} (error {})", what, cudaGetErrorString(status),
-                          static_cast<int>(status)),
-              Blame::unknown);
-}
-
-CudaDevice::CudaDevice(const Placement& placement, Duration timeout) : timeout_(timeout) {
-  const int index = placement.gpu_index.value_or(0);
-  if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess) {
+CudaDevice::CudaDevice(const Placement& placement, Duration timeout)
+    : index_(placement.gpu_index.value_or(0)), timeout_(timeout) {
+  if (const cudaError_t status = cudaSetDevice(index_); status != cudaSuccess) {
     throw Error(fmt::format(
         "this rank was assigned GPU {}, but CUDA cannot use it: {} (error {}); to train on "
         "the CPU, run ddprun with --device cpu",
-        index, cudaGetErrorString(status), static_cast<int>(status)));
+        index_, cudaGetErrorString(status), static_cast<int>(status)));
   }
   cudaDeviceProp properties{};
-  check_cuda(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+  check_cuda(cudaGetDeviceProperties(&properties, index_), "cudaGetDeviceProperties");
   verify_uuid(placement, properties.uuid);
   name_ = properties.name;
-  check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking),
-             "cudaStreamCreateWithFlags");
+  stream_ = make_stream(false);
 }
 
-CudaDevice::~CudaDevice() { cudaStreamDestroy(stream_); }
+CudaDevice::~CudaDevice() {
+  if (kernels_ && !is_safe_to_free()) std::ignore = kernels_.release();
+}
+
+// cuBLAS takes time and memory to start, and many programs never need it.
+Kernels& CudaDevice::kernels() {
+  select();
+  if (!kernels_) kernels_ = make_cuda_kernels(*this);
+  return *kernels_;
+}
+
+void CudaDevice::select() const { check_cuda(cudaSetDevice(index_), "cudaSetDevice"); }
 
 void* CudaDevice::allocate(std::size_t bytes) {
   void* memory = nullptr;
   bytes = std::max<std::size_t>(bytes, 1);
-  wait();
+  select();
   check_cuda(cudaMalloc(&memory, bytes), "cudaMalloc");
-  check_cuda(cudaMemsetAsync(memory, 0, bytes, stream_), "cudaMemsetAsync");
+  check_cuda(cudaMemsetAsync(memory, 0, bytes, stream()), "cudaMemsetAsync");
   return memory;
 }
 
-// cudaFree waits for the whole GPU. After an error that may be for ever, and the process is
-// about to exit anyway.
 void CudaDevice::release(void* memory) noexcept {
-  if (std::uncaught_exceptions() == 0) cudaFree(memory);
+  if (is_safe_to_free()) cudaFree(memory);
+}
+
+// Freeing waits for the whole GPU, with no deadline. During an exception the process is about to
+// exit anyway.
+bool CudaDevice::is_safe_to_free() noexcept {
+  if (is_stuck_ || std::uncaught_exceptions() > 0) return false;
+  try {
+    if (waiter_ != nullptr) waiter_->settle_collectives();
+    wait();
+  } catch (const std::exception&) {
+    give_up();
+  }
+  return !is_stuck_;
 }
 
 void CudaDevice::upload(void* to_device, const void* from_host, std::size_t bytes) {
@@ -77,31 +92,35 @@ void CudaDevice::download(void* to_host, const void* from_device, std::size_t by
 }
 
 // A copy with pageable memory blocks until the stream reaches it, so the stream is drained first.
-void CudaDevice::copy(void* to, const void* from, std::size_t bytes,
-                      cudaMemcpyKind direction) const {
+void CudaDevice::copy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind direction) {
   wait();
-  check_cuda(cudaMemcpyAsync(to, from, bytes, direction, stream_), "cudaMemcpyAsync");
+  if (bytes == 0) return;
+  check_cuda(cudaMemcpyAsync(to, from, bytes, direction, stream()), "cudaMemcpyAsync");
   wait();
 }
 
-void CudaDevice::wait() const {
-  wait_until(
-      [this] {
-        const cudaError_t status = cudaStreamQuery(stream_);
-        // A collective that has failed may let its kernel end as if it had not.
-        if (check_) check_();
-        if (status != cudaErrorNotReady) check_cuda(status, "a kernel");
-        return status == cudaSuccess;
-      },
-      "the GPU's work");
+// cudaStreamSynchronize never returns once a peer has died in a collective.
+void CudaDevice::wait() {
+  select();
+  const auto is_idle = [this] {
+    const cudaError_t status = cudaStreamQuery(stream());
+    if (status != cudaErrorNotReady) check_cuda(status, "a kernel");
+    return status == cudaSuccess;
+  };
+  if (waiter_ != nullptr) {
+    waiter_->wait_until(is_idle);
+  } else {
+    poll_until(is_idle, "the GPU's work");
+  }
 }
 
-void CudaDevice::wait_until(const std::function<bool()>& is_done, std::string_view what) const {
+void CudaDevice::poll_until(const std::function<bool()>& is_done, std::string_view what) const {
   constexpr Duration spin = 1ms;
   for (const TimePoint start = Clock::now(); !is_done();) {
     const Duration waited = Clock::now() - start;
     if (waited >= timeout_)
-      throw Error(fmt::format("{} did not finish within {} s", what, timeout_ / 1s),
+      throw Error(fmt::format("{} did not finish within {:g} s", what,
+                              std::chrono::duration<double>(timeout_).count()),
                   Blame::timed_out);
     if (waited < spin) {
       std::this_thread::yield();

@@ -4,20 +4,23 @@
 #include <string>
 #include <string_view>
 
-#include <cuda_runtime_api.h>
-
-#include "rendezvous/protocol/time.hpp"
 #include "worker_runtime/context/placement.hpp"
-#include "worker_runtime/kernels/device.hpp"
+#include "worker_runtime/kernels/cuda_events.hpp"
+#include "worker_runtime/kernels/kernels.hpp"
 
 namespace ddprun::runtime {
 
-// Throws Error unless the status is success.
-void check_cuda(cudaError_t status, std::string_view what);
-
-// This rank's GPU, with the one stream that its kernels, copies and collectives run on.
-class CudaDevice : public Device {
+// This rank's GPU, with the stream that its kernels and copies run on.
+class CudaDevice : public ComputeDevice {
  public:
+  // Whoever runs collectives, whose failures the stream would never show.
+  class Waiter {
+   public:
+    virtual ~Waiter() = default;
+    virtual void wait_until(const std::function<bool()>& is_over) = 0;
+    virtual void settle_collectives() = 0;
+  };
+
   // Selects the assigned GPU, and checks that it is the one the agent meant.
   CudaDevice(const Placement& placement, Duration timeout);
   CudaDevice(const CudaDevice&) = delete;
@@ -25,30 +28,36 @@ class CudaDevice : public Device {
   ~CudaDevice() override;
 
   std::string name() const override { return name_; }
+  cudaStream_t stream() const override { return stream_.get(); }
+  void wait() override;
   void* allocate(std::size_t bytes) override;
   void release(void* memory) noexcept override;
   void upload(void* to_device, const void* from_host, std::size_t bytes) override;
   void download(void* to_host, const void* from_device, std::size_t bytes) override;
+  Kernels& kernels() override;
 
-  cudaStream_t stream() const { return stream_; }
-
-  // Waits for the stream by polling, because cudaStreamSynchronize never returns once a peer has
-  // died in a collective.
-  void wait() const;
+  // The current device belongs to a thread, and a new thread starts with device 0.
+  void select() const;
 
   // Polls until `is_done`, which may throw. Throws Error at the timeout.
-  void wait_until(const std::function<bool()>& is_done, std::string_view what) const;
+  void poll_until(const std::function<bool()>& is_done, std::string_view what) const;
 
-  // Called during each wait for the stream, to throw errors that the stream would never show.
-  void watch_while_waiting(std::function<void()> check) { check_ = std::move(check); }
+  void wait_through(Waiter* waiter) { waiter_ = waiter; }
+
+  // A kernel may never end, so from here on whatever would wait for the whole GPU is leaked.
+  void give_up() { is_stuck_ = true; }
 
  private:
-  void copy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind direction) const;
+  void copy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind direction);
+  bool is_safe_to_free() noexcept;
 
+  int index_;
   Duration timeout_;
   std::string name_;
-  cudaStream_t stream_ = nullptr;
-  std::function<void()> check_;
+  Stream stream_{nullptr, nullptr};
+  std::unique_ptr<Kernels> kernels_;
+  Waiter* waiter_ = nullptr;
+  bool is_stuck_ = false;
 };
 
 }  // namespace ddprun::runtime

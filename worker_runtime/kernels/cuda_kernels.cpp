@@ -1,11 +1,9 @@
 #include "worker_runtime/kernels/cuda_kernels.hpp"
 
-#include <exception>
-
 #include <cublas_v2.h>
 #include <fmt/core.h>
 
-#include "worker_runtime/context/error.hpp"
+#include "ddprun/error.hpp"
 #include "worker_runtime/kernels/cuda_launches.hpp"
 
 namespace ddprun::runtime {
@@ -29,10 +27,7 @@ class CudaKernels : public Kernels {
   CudaKernels(const CudaKernels&) = delete;
   CudaKernels& operator=(const CudaKernels&) = delete;
 
-  // Like cudaFree, this waits for the whole GPU.
-  ~CudaKernels() override {
-    if (std::uncaught_exceptions() == 0) cublasDestroy(cublas_);
-  }
+  ~CudaKernels() override { cublasDestroy(cublas_); }
 
   void clear(float* values, std::size_t count) override {
     check_cuda(cudaMemsetAsync(values, 0, count * sizeof(float), stream_), "cudaMemsetAsync");
@@ -69,6 +64,24 @@ class CudaKernels : public Kernels {
 
   void sum_rows(const float* values, int rows, int columns, float* sums) override {
     check_cuda(launch::sum_rows(stream_, values, rows, columns, sums), "sum_rows");
+  }
+
+  void add(float* sums, const float* values, std::size_t count) override {
+    check_cuda(launch::add(stream_, sums, values, count), "add");
+  }
+
+  void compress(const float* values, std::uint16_t* bfloats, std::size_t count) override {
+    check_cuda(launch::compress(stream_, values, bfloats, count), "compress");
+  }
+
+  void expand(const std::uint16_t* bfloats, float* values, std::size_t count) override {
+    check_cuda(launch::expand(stream_, bfloats, values, count), "expand");
+  }
+
+  void find_clip_factor(const float* gradients, std::size_t count, float max_norm,
+                        float* scratch) override {
+    check_cuda(launch::find_clip_factor(stream_, gradients, count, max_norm, scratch),
+               "find_clip_factor");
   }
 
   void adamw(const AdamWState& state, std::size_t count, const AdamWStep& step) override {

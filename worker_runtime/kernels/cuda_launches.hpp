@@ -21,6 +21,13 @@ cudaError_t softmax_cross_entropy(cudaStream_t stream, float* logits, const std:
 cudaError_t relu_backward(cudaStream_t stream, float* gradients, const float* activations,
                           std::size_t count);
 cudaError_t sum_rows(cudaStream_t stream, const float* values, int rows, int columns, float* sums);
+cudaError_t add(cudaStream_t stream, float* sums, const float* values, std::size_t count);
+cudaError_t compress(cudaStream_t stream, const float* values, std::uint16_t* bfloats,
+                     std::size_t count);
+cudaError_t expand(cudaStream_t stream, const std::uint16_t* bfloats, float* values,
+                   std::size_t count);
+cudaError_t find_clip_factor(cudaStream_t stream, const float* gradients, std::size_t count,
+                             float max_norm, float* scratch);
 cudaError_t adamw(cudaStream_t stream, AdamWState state, std::size_t count, AdamWStep step);
 
 }  // namespace ddprun::runtime::launch

@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #ifdef __CUDACC__
 #define DDPRUN_HOST_DEVICE __host__ __device__
@@ -13,6 +14,8 @@
 #endif
 
 namespace ddprun::runtime {
+
+inline constexpr unsigned clip_scratch_size = 64;
 
 struct AdamWStep {
   float learning_rate = 0;
@@ -29,6 +32,7 @@ struct AdamWState {
   const float* gradients = nullptr;
   float* mean = nullptr;
   float* variance = nullptr;
+  const float* clip_factor = nullptr;  // one value, if the gradients are to be scaled
 };
 
 struct Examples {
@@ -48,6 +52,28 @@ DDPRUN_HOST_DEVICE inline float scale_pixel(std::uint8_t pixel) {
 
 DDPRUN_HOST_DEVICE inline float activate(float value, bool relu) {
   return relu && value < 0 ? 0 : value;
+}
+
+// Rounds to the nearest, and to even in a tie. A NaN stays one.
+DDPRUN_HOST_DEVICE inline std::uint16_t to_bfloat16(float value) {
+  std::uint32_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(bits));
+  const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
+  return static_cast<std::uint16_t>(
+      (is_nan ? bits | 0x400000U : bits + 0x7fffU + (bits >> 16 & 1U)) >> 16);
+}
+
+DDPRUN_HOST_DEVICE inline float from_bfloat16(std::uint16_t half) {
+  const std::uint32_t bits = static_cast<std::uint32_t>(half) << 16;
+  float value = 0;
+  std::memcpy(&value, &bits, sizeof(value));
+  return value;
+}
+
+// As torch.nn.utils.clip_grad_norm_ has it.
+DDPRUN_HOST_DEVICE inline float clip_factor(float sum_of_squares, float max_norm) {
+  const float factor = max_norm / (sqrtf(sum_of_squares) + 1e-6F);
+  return factor > 1 ? 1 : factor;
 }
 
 DDPRUN_HOST_DEVICE inline void adamw_update(float& parameter, float gradient, float& mean,

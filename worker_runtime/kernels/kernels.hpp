@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "ddprun/device.hpp"
 #include "worker_runtime/kernels/elements.hpp"
 
 namespace ddprun::runtime {
@@ -38,7 +39,26 @@ class Kernels {
 
   virtual void relu_backward(float* gradients, const float* activations, std::size_t count) = 0;
   virtual void sum_rows(const float* values, int rows, int columns, float* sums) = 0;
+
+  virtual void add(float* sums, const float* values, std::size_t count) = 0;
+  virtual void compress(const float* values, std::uint16_t* bfloats, std::size_t count) = 0;
+  virtual void expand(const std::uint16_t* bfloats, float* values, std::size_t count) = 0;
+
+  // Writes the factor that scales the gradients' norm down to `max_norm` to scratch[0], so that
+  // AdamW clips them with no pass of its own and no wait on the host.
+  virtual void find_clip_factor(const float* gradients, std::size_t count, float max_norm,
+                                float* scratch /* clip_scratch_size */) = 0;
   virtual void adamw(const AdamWState& state, std::size_t count, const AdamWStep& step) = 0;
 };
+
+// Every back end's device is one of these.
+class ComputeDevice : public Device {
+ public:
+  virtual Kernels& kernels() = 0;
+};
+
+inline Kernels& kernels_of(Device& device) {
+  return dynamic_cast<ComputeDevice&>(device).kernels();
+}
 
 }  // namespace ddprun::runtime

@@ -6,7 +6,7 @@
 #include <fmt/core.h>
 #include <zlib.h>
 
-#include "worker_runtime/context/error.hpp"
+#include "ddprun/error.hpp"
 #include "worker_runtime/training/idx_file.hpp"
 #include "worker_runtime/training/random.hpp"
 
@@ -23,7 +23,8 @@ std::string find_file(const fs::path& directory, std::string_view stem, int dime
     for (const char* const suffix : {"", ".gz"}) {
       const fs::path path =
           directory / fmt::format("{}{}idx{}-ubyte{}", stem, separator, dimensions, suffix);
-      if (std::error_code ignored; fs::is_regular_file(path, ignored)) return path;
+      if (std::error_code ignored; fs::exists(path, ignored) && !fs::is_directory(path, ignored))
+        return path;
     }
   }
   throw Error(fmt::format(

@@ -7,8 +7,8 @@
 #include <fmt/core.h>
 #include <zlib.h>
 
+#include "ddprun/error.hpp"
 #include "rendezvous/protocol/text.hpp"
-#include "worker_runtime/context/error.hpp"
 
 namespace ddprun::runtime {
 namespace {

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
-#include "worker_runtime/backends/backend.hpp"
+#include "ddprun/gradients.hpp"
+#include "worker_runtime/kernels/kernels.hpp"
 
 namespace ddprun::runtime {
 
@@ -13,44 +15,44 @@ struct Batch {
   int rows = 0;                          // may be zero, with more ranks than examples
 };
 
+struct TensorLayout {
+  std::string name;  // as in a torch.nn.Sequential of Linear and ReLU
+  std::vector<std::size_t> shape;
+  std::size_t offset = 0;
+  std::size_t count = 0;
+};
+
 // A multi-layer perceptron with ReLU and a cross-entropy loss. Parameters lie in one array, layer
 // by layer: weights as [outputs][inputs], which is PyTorch's order, then biases.
 class Mlp {
  public:
-  // The summed loss and the number of right answers follow the gradients, to share their
-  // all-reduce.
-  static constexpr std::size_t totals_count = 2;
-
   // `widths` begins with the number of features and ends with the number of classes.
-  Mlp(Backend& backend, const std::vector<int>& widths, int most_rows, std::uint64_t seed);
+  Mlp(Device& device, std::vector<int> widths, int most_rows, std::uint64_t seed);
 
-  std::size_t parameter_count() const { return parameters_.size(); }
+  const std::vector<TensorLayout>& tensors() const { return tensors_; }
   DeviceArray<float>& parameters() { return parameters_; }
-  DeviceArray<float>& gradients() { return gradients_; }
-  float* totals() { return gradients_.data() + parameter_count(); }
 
-  // Adds the batch to the totals.
+  // The summed loss, and the number of right answers.
+  DeviceArray<float>& totals() { return totals_; }
+  void clear_totals() { kernels_.clear(totals_.data(), totals_.size()); }
+
+  // Both add the batch to the totals. The gradients are those of `scale` times its summed loss.
   void score(const Batch& batch, float scale = 1);
-
-  // Sets the totals, and the gradients of `scale` times the summed loss.
-  void backpropagate(const Batch& batch, float scale);
+  void backpropagate(const Batch& batch, float scale, Gradients& gradients);
 
  private:
-  struct Layer {
-    int inputs = 0;
-    int outputs = 0;
-    std::size_t weights = 0;  // offsets into the parameters and the gradients
-    std::size_t biases = 0;
-  };
-
-  static std::vector<Layer> lay_out(const std::vector<int>& widths);
-  static std::vector<float> initial_parameters(const std::vector<Layer>& layers,
-                                               std::uint64_t seed);
+  const float* weights(std::size_t layer) const {
+    return parameters_.data() + tensors_[2 * layer].offset;
+  }
+  const float* biases(std::size_t layer) const {
+    return parameters_.data() + tensors_[2 * layer + 1].offset;
+  }
 
   Kernels& kernels_;
-  std::vector<Layer> layers_;
+  std::vector<int> widths_;
+  std::vector<TensorLayout> tensors_;
   DeviceArray<float> parameters_;
-  DeviceArray<float> gradients_;
+  DeviceArray<float> totals_;
   DeviceArray<std::uint8_t> labels_;
   std::vector<DeviceArray<float>> activations_;  // the input, then each layer's output
   std::vector<DeviceArray<float>> deltas_;       // for each hidden layer's output

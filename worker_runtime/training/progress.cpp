@@ -29,7 +29,8 @@ void Progress::show(std::int64_t step, float loss) {
   ++loss_count_;
   const TimePoint now = Clock::now();
   const bool is_last = step == total_steps_;
-  const bool is_milestone = is_last || step == 1 || (!is_terminal_ && step % steps_per_epoch_ == 0);
+  const bool is_milestone =
+      is_last || last_shown_ == TimePoint() || (!is_terminal_ && step % steps_per_epoch_ == 0);
   if (!is_milestone && now - last_shown_ < (is_terminal_ ? 100ms : 10s)) return;
 
   const auto epoch_of = [this](std::int64_t some_step) {

@@ -1,7 +1,7 @@
 """Tells the ddprun agent how a Python worker ends, and answers its questions.
 
 Every worker pays for this file at start-up, so it imports only built-in modules. Whatever is
-needed to describe an exception is in describe.py, which is loaded when there is one.
+needed to describe an exception or PyTorch's progress is in files that are loaded only then.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -17,9 +17,13 @@ if TYPE_CHECKING:
     from types import FrameType, TracebackType
     from typing import NoReturn
 
+    from .progress import Pulse
+
 _FORK_WARNING = r"This process .* is multi-threaded, use of fork"
 # How often to look for an uncaught exception that another excepthook kept to itself.
 _POLL_SECONDS = 1.0
+_STACK_SIGNAL = _signal.SIGRTMAX - 3
+_HEADER_BYTES = 8
 
 
 class _Exit:
@@ -42,11 +46,13 @@ class _Exit:
 
 
 class _Hook:
-    def __init__(self, address: str, rank: int) -> None:
+    def __init__(self, address: str) -> None:
         self._pid = os.getpid()
         self._main_thread = _thread.get_ident()
         self._lock = _thread.RLock()
         self._has_failed = False
+        self._is_ending = False
+        self._pulse: Pulse | None = None
         self._crash_fd = -1
         self._exit: _Exit | None = None
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
@@ -57,8 +63,12 @@ class _Hook:
             self._socket.close()
             raise
         self._inode = os.fstat(self._socket.fileno()).st_ino
-        self._send("hello", f'{{"rank": {rank}, "answers_questions": true}}')
 
+    def introduce(self, rank: int, stack_signal: int) -> None:
+        abilities = (
+            f'"answers_questions": true, "tells_progress": true, "stack_signal": {stack_signal}'
+        )
+        self._send("hello", f'{{"rank": {rank}, {abilities}}}')
         self._previous_excepthook = sys.excepthook
         sys.excepthook = self._on_exception
         self._watch_sys_exit()
@@ -117,6 +127,9 @@ class _Hook:
             if not self._has_failed and describe.is_fatal(error, self._main_thread):
                 self._has_failed = True
                 self._send("failing", describe.failing(error))
+                # Where it gave up shows what it was waiting for, and whether the others were.
+                if "timed out" in str(error).lower() and _uses_torch():
+                    self._tell_position(with_stack=False)
             return self._has_failed
 
     def _on_exception(
@@ -127,6 +140,9 @@ class _Hook:
             self._report_if_failed()
 
     def _on_exit(self) -> None:
+        # A thread that is inside PyTorch when Python shuts down would abort the process.
+        with self._lock:
+            self._is_ending = True
         with _Harmless():
             if os.getpid() == self._pid and not self._report_if_failed():
                 if self._exit is not None and self._exit.handled:
@@ -140,18 +156,52 @@ class _Hook:
         self._socket.detach()
 
     def _answer_questions(self) -> None:
+        unread = b""
         with _Harmless():
             while self._is_connected():
                 try:
-                    # The agent asks one thing only, and not again before it has the answer.
-                    if not self._socket.recv(4096):
+                    received = self._socket.recv(4096)
+                    if not received:
                         return
+                    unread += received
                 except _socket.timeout:
-                    self._report_if_failed()
-                    self._report_if_held_up()
-                    continue
-                if not self._report_if_failed():
-                    self._answer()
+                    pass
+                while len(unread) >= (end := _HEADER_BYTES + int.from_bytes(unread[4:8], "big")):
+                    message, unread = unread[:end], unread[end:]
+                    self._take(message)
+                self._report_if_failed()
+                self._report_if_held_up()
+
+    def _take(self, message: bytes) -> None:
+        """The agent's messages have no contents, so their types need no parser."""
+        if b'"poll"' in message:
+            self._tell_pulse()
+        elif b'"look"' in message:
+            self._tell_position(with_stack=True)
+        elif not self._report_if_failed():
+            self._answer()
+
+    def _tell_pulse(self) -> None:
+        pulse: dict[str, object] = {}
+        with self._lock, _Harmless():
+            if _uses_torch() and not self._is_ending:
+                from .progress import Pulse
+
+                self._pulse = self._pulse or Pulse(self._main_thread)
+                pulse = self._pulse.take()
+        fields = (f'"{name}": {str(value).lower()}' for name, value in pulse.items())
+        self._send("pulse", f"{{{', '.join(fields)}}}")
+
+    def _tell_position(self, with_stack: bool) -> None:
+        position = "{}"
+        with self._lock, _Harmless():
+            if not self._is_ending:
+                import json
+
+                from . import progress
+
+                position = json.dumps(progress.position(self._main_thread, with_stack))
+        self._send("position", position)
 
     def _report_if_held_up(self) -> None:
         with self._lock:
@@ -207,6 +257,19 @@ class _Harmless:
         return kind is not None and issubclass(kind, Exception)
 
 
+def _uses_torch() -> bool:
+    return "torch.distributed.distributed_c10d" in sys.modules
+
+
+def _dump_stack_on_signal(path: str) -> int:
+    """For when the GIL is held, and no thread can answer. Returns the signal, or 0."""
+    with _Harmless():
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        faulthandler.register(_STACK_SIGNAL, os.open(path, flags, 0o600), all_threads=False)
+        return int(_STACK_SIGNAL)
+    return 0
+
+
 def _hide_fork_warning(hide: bool) -> None:
     """Python 3.12 warns of fork() beside any thread. Ours alone is no reason for that."""
     import warnings
@@ -219,9 +282,12 @@ def _hide_fork_warning(hide: bool) -> None:
 
 
 def install() -> None:
-    hook = _Hook(os.environ["DDPRUN_AGENT_SOCKET"], int(os.environ["RANK"]))
+    rank = int(os.environ["RANK"])
+    crash_file = os.environ.get("DDPRUN_CRASH_FILE", "")
+    hook = _Hook(os.environ["DDPRUN_AGENT_SOCKET"])
+    hook.introduce(rank, _dump_stack_on_signal(crash_file + ".stack") if crash_file else 0)
     hook.start_answering()
-    hook.record_crashes(os.environ.get("DDPRUN_CRASH_FILE", ""))
+    hook.record_crashes(crash_file)
     if "SLURM_STEP_ID" in os.environ:
         from . import slurm
 

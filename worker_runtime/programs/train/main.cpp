@@ -1,3 +1,6 @@
+#include <unistd.h>
+
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <numbers>
@@ -5,8 +8,10 @@
 #include <fmt/core.h>
 
 #include "rendezvous/protocol/text.hpp"
-#include "worker_runtime/context/context.hpp"
+#include "rendezvous/protocol/verdict.hpp"
+#include "worker_runtime/programs/train/consensus.hpp"
 #include "worker_runtime/programs/train/options.hpp"
+#include "worker_runtime/programs/train/saver.hpp"
 #include "worker_runtime/training/progress.hpp"
 
 namespace ddprun::runtime {
@@ -16,10 +21,12 @@ constexpr const char* fashion_mnist = "/usr/share/datasets/fashion-mnist";
 // Reading the loss makes the host wait for a GPU. Never reading it would let the queue of launches
 // fill up behind a stuck collective, and block where no timeout can see it.
 constexpr int steps_between_looks = 8;
+constexpr std::int64_t steps_before_advice = 200;
 
 void say(const Context& context, const std::string& line) {
   if (context.rank() != 0) return;
-  fmt::print("{}\n", line);
+  // On a terminal it takes the place of the progress bar.
+  fmt::print("{}{}\n", isatty(STDOUT_FILENO) != 0 ? "\r\x1b[K" : "", line);
   std::fflush(stdout);
 }
 
@@ -52,10 +59,13 @@ void require_same_work(Context& context, const TrainOptions& options, const Data
   context.require_same("data", dataset.fingerprint(), "give every node the same files");
   context.require_same(
       "options",
-      fmt::format("({}, {} epochs, {} steps, batch {}, {} lr {}, decay {}, seed {})",
+      fmt::format("({}, {} epochs, {} steps, batch {}, {} lr {}, decay {}, clip {}, seed {}, {})",
                   describe_model(options, dataset.features), options.epochs, options.steps,
                   recipe.batch_size, options.schedule, options.learning_rate, recipe.weight_decay,
-                  recipe.seed),
+                  recipe.clip_norm, recipe.seed,
+                  options.checkpoint_dir.empty()
+                      ? "no checkpoints"
+                      : fmt::format("checkpoints every {}", options.checkpoint_every)),
       "give train the same arguments on every node");
 }
 
@@ -67,34 +77,85 @@ float learning_rate_at(std::int64_t steps_done, std::int64_t total_steps,
   return static_cast<float>(options.learning_rate * (1 + std::cos(angle)) / 2);
 }
 
-void train(Context& context, const TrainOptions& options) {
-  Backend& backend = context.connect(
-      std::chrono::duration_cast<Duration>(std::chrono::duration<double>(options.timeout_seconds)));
-  Dataset dataset = choose_dataset(context, options);
-  require_same_work(context, options, dataset);
-  Trainer trainer(backend, context.placement(), dataset, options.recipe);
+void advise_on_network(const Context& context, const TrainOptions& options, double waiting_share) {
+  if (waiting_share < 0.5) return;
+  const GradientOptions& gradients = options.recipe.gradients;
   say(context,
-      fmt::format("model: {}, {} parameters; {} rank{} on {} with {}",
-                  describe_model(options, dataset.features), trainer.model().parameter_count(),
-                  context.world_size(), context.world_size() == 1 ? "" : "s",
-                  backend.device->name(), context.backend_name()));
-  dataset = {};  // the device has its own copy
+      fmt::format("advice: waiting for the network or for other ranks takes {:.0f}% of each step; "
+                  "try --accumulate {}{}, and measure the links with ddprun check",
+                  100 * waiting_share, 4 * gradients.accumulation,
+                  gradients.compress_to_bfloat16 ? "" : " or --compress"));
+}
 
+// Returns the signal that cut it short, or zero.
+int take_steps(Context& context, const TrainOptions& options, Trainer& trainer, Saver* saver) {
   const int per_epoch = trainer.steps_per_epoch();
   const std::int64_t total =
       options.steps > 0 ? options.steps : std::int64_t{options.epochs} * per_epoch;
+  const std::int64_t save_every =
+      options.checkpoint_every > 0 ? options.checkpoint_every : per_epoch;
+  const std::int64_t first = trainer.steps_taken() + 1;
+  const std::int64_t advice_step = std::min(first + steps_before_advice, total);
   Progress progress(total, per_epoch);
-  for (std::int64_t step = 1; step <= total; ++step) {
+  Consensus consensus(context);
+  std::int64_t examples = 0;
+  for (std::int64_t step = first; step <= total; ++step) {
+    examples += trainer.next_example_count();
     trainer.compute_gradients();
     trainer.update(learning_rate_at(step - 1, total, options));
-    if (step % steps_between_looks != 1 && step % per_epoch != 0 && step != total) continue;
-    const float loss = trainer.loss();
-    if (!std::isfinite(loss))
+    const bool is_due = saver != nullptr && (step % save_every == 0 || step == total);
+    if ((step - first) % steps_between_looks != 0 && step % per_epoch != 0 && step != total &&
+        !is_due)
+      continue;
+
+    const Consensus::Agreed agreed = consensus.reach(trainer.own_loss());
+    if (!std::isfinite(agreed.loss))
       throw Error(fmt::format("the loss is not finite at step {}; lower --lr", step));
-    if (context.rank() == 0) progress.show(step, loss);
+    if (context.rank() == 0) progress.show(step, agreed.loss);
+    if (step == total) {
+      say(context,
+          fmt::format("speed: {:.0f} samples/s; {:.0f}% of each step waits for the network",
+                      static_cast<double>(examples) / consensus.seconds(),
+                      100 * agreed.waiting_share));
+    }
+    if (step == advice_step && step - first >= steps_between_looks)
+      advise_on_network(context, options, agreed.waiting_share);
+    if (saver == nullptr || (!is_due && !agreed.wants_checkpoint)) continue;
+    const std::string file = consensus.excusing([saver] { return saver->save(); });
+    if (agreed.wants_checkpoint || step == total) say(context, "saved " + file);
+    if (agreed.stop_signal != 0 && step != total) return agreed.stop_signal;
   }
-  say(context, fmt::format("test accuracy {:.4f}", trainer.test_accuracy()));
-  backend.communicator->barrier();
+  return 0;
+}
+
+int train(Context& context, const TrainOptions& options) {
+  context.connect(
+      std::chrono::duration_cast<Duration>(std::chrono::duration<double>(options.timeout_seconds)));
+  Dataset dataset = choose_dataset(context, options);
+  require_same_work(context, options, dataset);
+  Trainer trainer(context, dataset, options.recipe);
+  const std::string model = describe_model(options, dataset.features);
+  say(context, fmt::format("model: {}, {} parameters; {} rank{} on {} with {}", model,
+                           trainer.model().parameters().size(), context.world_size(),
+                           context.world_size() == 1 ? "" : "s", context.device().name(),
+                           context.has_gpu() ? "NCCL" : "Gloo"));
+
+  std::optional<Saver> saver;
+  if (!options.checkpoint_dir.empty()) {
+    saver.emplace(context, trainer, options,
+                  Metadata{{"model", model},
+                           {"data", dataset.fingerprint()},
+                           {"seed", std::to_string(options.recipe.seed)},
+                           {"examples_per_step", std::to_string(trainer.examples_per_step())}});
+    for (const std::string& line : saver->resume()) say(context, line);
+    Consensus::catch_signals();
+  }
+  dataset = {};  // the device has its own copy
+
+  const int signal = take_steps(context, options, trainer, saver ? &*saver : nullptr);
+  if (signal == 0) say(context, fmt::format("test accuracy {:.4f}", trainer.test_accuracy()));
+  context.communicator().barrier().wait();
+  return signal == 0 ? 0 : exit_code::signal_base + signal;
 }
 
 }  // namespace
@@ -102,12 +163,14 @@ void train(Context& context, const TrainOptions& options) {
 
 int main(int argc, char** argv) {
   using namespace ddprun::runtime;
-  return run_worker([&](Context& context) {
+  int code = 0;
+  ddprun::run_worker([&](ddprun::Context& context) {
     const TrainOptions options = parse_train_options(argc, argv);
     if (options.help.empty()) {
-      train(context, options);
+      code = train(context, options);
     } else {
       say(context, options.help);
     }
   });
+  return code;
 }

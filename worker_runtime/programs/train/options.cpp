@@ -5,8 +5,9 @@
 #include <CLI/CLI.hpp>
 #include <fmt/core.h>
 
+#include "ddprun/error.hpp"
 #include "rendezvous/protocol/text.hpp"
-#include "worker_runtime/context/error.hpp"
+#include "rendezvous/protocol/verdict.hpp"
 
 namespace ddprun::runtime {
 namespace {
@@ -21,6 +22,32 @@ CLI::Validator within(Number least, Number most) {
                        std::is_integral_v<Number> ? "whole " : "", least, most, text);
   };
   return {check, ""};
+}
+
+void add_network_options(CLI::App& app, TrainOptions& options) {
+  GradientOptions& gradients = options.recipe.gradients;
+  app.add_option("--accumulate", gradients.accumulation, "batches in a step, sent as one")
+      ->check(within(1, 1 << 16));
+  app.add_flag("--compress", gradients.compress_to_bfloat16, "send gradients as bfloat16");
+  app.add_option("--bucket-bytes", gradients.bucket_bytes, "gradients that are sent together")
+      ->check(within<std::size_t>(1, std::size_t{1} << 40));
+  app.add_option("--timeout", options.timeout_seconds, "seconds to wait in a collective")
+      ->check(within(0.1, 1e6));
+}
+
+void add_checkpoint_options(CLI::App& app, TrainOptions& options) {
+  CLI::Option* const folder =
+      app.add_option("--checkpoint-dir", options.checkpoint_dir,
+                     "save there, and resume from there")
+          ->type_name("DIR")
+          ->check([](const std::string& text) { return text.empty() ? "must name a folder" : ""; });
+  app.add_option("--checkpoint-every", options.checkpoint_every, "steps between them (an epoch)")
+      ->check(within<std::int64_t>(1, 1'000'000'000'000))
+      ->default_str("")
+      ->needs(folder);
+  app.add_option("--keep-checkpoints", options.checkpoints_kept, "how many of the newest to keep")
+      ->check(within(1, 1'000'000'000))
+      ->needs(folder);
 }
 
 }  // namespace
@@ -39,7 +66,7 @@ TrainOptions parse_train_options(int argc, const char* const* argv) {
   app.add_option("--steps", options.steps, "steps to take, instead of --epochs")
       ->check(within<std::int64_t>(1, 1'000'000'000'000))
       ->default_str("");
-  app.add_option("--batch-size", recipe.batch_size, "examples in a step, over all ranks")
+  app.add_option("--batch-size", recipe.batch_size, "examples in a batch, over all ranks")
       ->check(within(1, 1 << 24));
   app.add_option("--lr", options.learning_rate, "learning rate at the start")
       ->check(within(0.0, 1000.0));
@@ -54,8 +81,10 @@ TrainOptions parse_train_options(int argc, const char* const* argv) {
   app.add_option("--classes", recipe.classes, "number of classes")->check(within(2, 256));
   app.add_option("--seed", recipe.seed, "for the weights and the order of the data")
       ->check(within<std::uint64_t>(0, std::numeric_limits<std::uint64_t>::max()));
-  app.add_option("--timeout", options.timeout_seconds, "seconds to wait in a collective")
-      ->check(within(0.1, 1e6));
+  app.add_option("--clip-norm", recipe.clip_norm, "scale larger gradients down to it (0: never)")
+      ->check(within(0.0, 1e9));
+  add_network_options(app, options);
+  add_checkpoint_options(app, options);
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {

@@ -19,6 +19,10 @@ struct TrainOptions {
   float learning_rate = 0.002F;
   std::string schedule = "cosine";
   double timeout_seconds = 600;
+
+  std::string checkpoint_dir;         // empty: none are read or written
+  std::int64_t checkpoint_every = 0;  // zero: each epoch
+  int checkpoints_kept = 3;
 };
 
 // Throws an Error with exit code 2.

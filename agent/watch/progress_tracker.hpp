@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "rendezvous/protocol/worker_messages.hpp"
+
+namespace ddprun {
+
+// What one poll found out about one rank.
+struct ProgressSample {
+  bool is_alive = true;
+  std::optional<protocol::Pulse> pulse;  // its latest, which may be old
+
+  // These stand in where the pulse shows no collectives.
+  std::uint64_t cpu_ticks = 0;  // of all its processes
+  TimePoint last_output;
+
+  bool is_blind() const { return !pulse || !pulse->moves; }
+};
+
+// How long each of a node's ranks has stood still, and how much it waits. It does no I/O and reads
+// no clock.
+class ProgressTracker {
+ public:
+  struct News {
+    std::vector<int> standing;  // local ranks
+    std::optional<protocol::Pace> pace;
+  };
+
+  ProgressTracker(int workers, Duration threshold) : threshold_(threshold), ranks_(workers) {}
+
+  // `elapsed` leaves out any time in which the agent did not run.
+  News take(const std::vector<ProgressSample>& samples, Duration elapsed);
+
+  Duration still_for(int local_rank) const { return ranks_.at(local_rank).still_for; }
+  bool is_idle(int local_rank) const { return ranks_.at(local_rank).at_last_move.is_blind(); }
+
+ private:
+  struct Rank {
+    ProgressSample at_last_move;
+    Duration still_for{};
+
+    // In this interval.
+    int moves = 0;
+    Duration waited{};
+    Duration waited_in_all{};
+  };
+
+  static bool has_moved(const Rank& rank, const ProgressSample& sample);
+  static void count_waiting(Rank& rank, const protocol::Pulse& pulse, Duration elapsed);
+  std::optional<protocol::Pace> close_interval();
+
+  Duration threshold_;
+  std::vector<Rank> ranks_;
+  int polls_ = 0;
+  Duration interval_{};
+};
+
+}  // namespace ddprun

@@ -1,0 +1,104 @@
+#include "agent/watch/ras_watch.hpp"
+
+#include <arpa/inet.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include "rendezvous/protocol/text.hpp"
+
+namespace ddprun {
+namespace {
+
+constexpr Duration query_timeout = 10s;
+constexpr std::size_t longest_reply = std::size_t{64} << 20;
+constexpr std::size_t most_lags = 8;
+
+// NCCL binds with SO_REUSEADDR, so a socket that is bound but does not listen keeps the port for
+// it.
+int reserve_loopback_port(UniqueFd& holder) {
+  holder.reset(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  auto* const generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t length = sizeof(address);
+  const int on = 1;
+  const bool is_bound = bind(holder.get(), generic, length) == 0 &&
+                        setsockopt(holder.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) == 0 &&
+                        getsockname(holder.get(), generic, &length) == 0;
+  return is_bound ? ntohs(address.sin_port) : 0;
+}
+
+}  // namespace
+
+RasWatch::RasWatch(net::EventLoop& loop, Environment& environment)
+    : loop_(loop), endpoint_{"127.0.0.1"}, deadline_(loop) {
+  constexpr const char* variable = "NCCL_RAS_ADDR";
+  if (const auto given = environment.find(variable); given != environment.end()) {
+    const std::size_t colon = given->second.rfind(':');
+    const std::string host = given->second.substr(0, colon);
+    if (host != "localhost") endpoint_.host = replaced(replaced(host, "[", ""), "]", "");
+    endpoint_.port = parse_number<std::uint16_t>(given->second.substr(colon + 1)).value_or(0);
+    return;
+  }
+  endpoint_.port = reserve_loopback_port(reserved_port_);
+  if (endpoint_.port != 0) environment[variable] = endpoint_.text();
+}
+
+void RasWatch::query() {
+  if (endpoint_.port == 0 || std::exchange(is_asking_, true)) return;
+  dial_ =
+      std::make_unique<net::Dial>(loop_, std::vector{endpoint_.host}, endpoint_.port, query_timeout,
+                                  [this](std::unique_ptr<net::Stream> stream, const std::string&) {
+                                    on_connected(std::move(stream));
+                                  });
+}
+
+void RasWatch::on_connected(std::unique_ptr<net::Stream> stream) {
+  stream_ = std::move(stream);
+  if (!stream_) {
+    compare({});
+    return;
+  }
+  stream_->write(ras_request);
+  stream_->read({.on_data =
+                     [this](std::string_view bytes) {
+                       if (reply_.size() < longest_reply) reply_ += bytes;
+                     },
+                 .on_closed = [this](const std::string&) { on_closed(); }});
+  deadline_.after(query_timeout, [this] { on_closed(); });
+}
+
+// A large job's reply takes a while to parse.
+void RasWatch::on_closed() {
+  deadline_.cancel();
+  stream_.reset();
+  net::run_in_background(
+      loop_, lifetime_, [reply = std::exchange(reply_, {})] { return find_nccl_lags(reply); },
+      [this](NcclLags found) { compare(std::move(found)); });
+}
+
+void RasWatch::compare(NcclLags found) {
+  // A longer gap means that the whole job was suspended.
+  const TimePoint now = Clock::now();
+  const Duration elapsed = std::min(now - std::exchange(last_reply_, now), 2 * query_timeout);
+  for (auto& [key, lag] : found) {
+    if (const auto before = lags_.find(key); before != lags_.end())
+      lag.still_for = before->second.still_for + elapsed;
+  }
+  lags_ = std::move(found);
+  is_asking_ = false;
+}
+
+std::vector<NcclLag> RasWatch::lags() const {
+  std::vector<NcclLag> lasting;
+  for (const auto& [key, lag] : lags_) {
+    if (lag.still_for > 0s) lasting.push_back(lag);
+  }
+  std::ranges::stable_sort(lasting, std::greater(), &NcclLag::still_for);
+  lasting.resize(std::min(lasting.size(), most_lags));
+  return lasting;
+}
+
+}  // namespace ddprun

@@ -1,0 +1,164 @@
+#include "agent/watch/surveyor.hpp"
+
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "agent/evidence/error_sources.hpp"
+#include "agent/process/proc_fs.hpp"
+#include "agent/watch/debuggers.hpp"
+#include "rendezvous/protocol/codec.hpp"
+#include "rendezvous/protocol/timing.hpp"
+
+namespace ddprun {
+namespace {
+
+constexpr Duration answer_poll = 5ms;
+constexpr Duration time_to_dump = 100ms;
+
+template <class T>
+void keep_last(std::vector<T>& values, std::size_t count) {
+  values.erase(values.begin(),
+               values.end() - static_cast<std::ptrdiff_t>(std::min(count, values.size())));
+}
+
+std::vector<std::string> dumped_stack(const std::string& file) {
+  std::vector<std::string> frames = crashed_thread_frames(split(proc::read_file(file), '\n'));
+  for (std::string& frame : frames) frame = replaced(trim(frame), " in ", ", in ");
+  return frames;
+}
+
+void trim(Position& position, std::size_t most) {
+  constexpr std::size_t longest_name = 100;
+  constexpr std::size_t longest_frame = 240;
+  std::ranges::stable_sort(position.groups, std::greater(), [](const GroupProgress& group) {
+    return std::pair(group.unfinished != 0, group.size);
+  });
+  position.groups.resize(std::min(position.groups.size(), std::max<std::size_t>(most, 1)));
+  position.call = printable(position.call, longest_name);
+  keep_last(position.stack, most / 4);
+  for (std::string& frame : position.stack) frame = printable(frame, longest_frame);
+  for (GroupProgress& group : position.groups) {
+    group.name = printable(group.name, longest_name);
+    keep_last(group.recent, most / 4);
+    for (Collective& collective : group.recent) {
+      collective.name = printable(collective.name, longest_name);
+      collective.size = printable(collective.size, longest_name);
+    }
+  }
+}
+
+bool fits_a_frame(const protocol::Sightings& sightings) {
+  try {
+    protocol::encode(
+        protocol::Envelope{std::string(protocol::max_job_id_bytes, '\1'), 0, sightings});
+    return true;
+  } catch (const protocol::ProtocolError&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+// The processes are watched first, since answering keeps them busy.
+Surveyor::Surveyor(net::EventLoop& loop, std::deque<Worker>& workers, std::vector<int> debug_ranks,
+                   Done done)
+    : loop_(loop),
+      workers_(workers),
+      debug_ranks_(std::move(debug_ranks)),
+      done_(std::move(done)),
+      timer_(loop) {
+  std::vector<int> pids;
+  for (const Worker& worker : workers_) {
+    pids.push_back(worker.is_alive() && worker.process.pid() != 0 ? worker.training_pid() : 0);
+    sightings_.push_back({.rank = worker.facts.rank, .pid = pids.back()});
+  }
+  net::run_in_background(
+      loop, lifetime_, [pids] { return watch_activity(pids); },
+      [this](const std::vector<Doing>& doings) { ask(doings); });
+}
+
+void Surveyor::ask(const std::vector<Doing>& doings) {
+  for (std::size_t local = 0; local < workers_.size(); ++local) {
+    Worker& worker = workers_[local];
+    Sighting& sighting = sightings_[local];
+    sighting.activity = doings[local].activity;
+    sighting.doing = doings[local].text;
+    if (worker.facts.exit) {
+      sighting.pid = worker.facts.pid;
+      sighting.activity = Activity::exited;
+      sighting.doing = "gone: " + worker.status().state;
+    }
+    for (const GpuFault& fault : worker.facts.gpu_faults) {
+      if (fault.is_fatal) sighting.gpu_fault = fault.text;
+    }
+    if (Registrant* const trainer = worker.trainer()) trainer->ask_for_position();
+  }
+  deadline_ = Clock::now() + timing::position;
+  await_positions();
+}
+
+void Surveyor::await_positions() {
+  bool is_any_owed = false;
+  for (std::size_t local = 0; local < workers_.size(); ++local) {
+    const Registrant* const trainer = workers_[local].trainer();
+    if (trainer == nullptr) continue;
+    if (!trainer->is_asked_for_position()) {
+      sightings_[local].has_answered = trainer->tells_progress;
+      sightings_[local].position = trainer->position;
+    } else if (sightings_[local].activity != Activity::stopped) {
+      is_any_owed = true;
+    }
+  }
+  if (!is_any_owed) {
+    read_stacks();
+  } else if (Clock::now() < deadline_) {
+    timer_.after(answer_poll, [this] { await_positions(); });
+  } else {
+    signal_for_stacks();
+  }
+}
+
+// Python's hook cannot answer while another thread holds the GIL, but a signal handler in C can.
+void Surveyor::signal_for_stacks() {
+  for (const Worker& worker : workers_) {
+    const Registrant* const trainer = worker.trainer();
+    if (trainer == nullptr || !trainer->is_asked_for_position()) continue;
+    const int pid = trainer->process.pid();
+    const int signal = trainer->stack_signal;
+    if (signal >= SIGRTMIN && signal <= SIGRTMAX && proc::signals_of(pid).catches(signal))
+      syscall(SYS_tgkill, pid, pid, signal);
+  }
+  timer_.after(time_to_dump, [this] { read_stacks(); });
+}
+
+void Surveyor::read_stacks() {
+  std::vector<std::string> dumps;
+  dumps.reserve(workers_.size());
+  for (const Worker& worker : workers_) dumps.push_back(worker.files.crash_file + ".stack");
+  const auto read = [sightings = sightings_, dumps, debug_ranks = debug_ranks_]() mutable {
+    const TimePoint deadline = Clock::now() + timing::debugger;
+    for (std::size_t local = 0; local < sightings.size(); ++local) {
+      Sighting& sighting = sightings[local];
+      std::vector<std::string>& stack = sighting.position.stack;
+      if (!stack.empty() || sighting.activity == Activity::exited) continue;
+      stack = dumped_stack(dumps[local]);
+      if (!stack.empty()) std::ignore = truncate(dumps[local].c_str(), 0);
+      if (stack.empty() && std::ranges::count(debug_ranks, sighting.rank) > 0)
+        stack = debug_main_thread(sighting.pid, deadline);
+    }
+    return sightings;
+  };
+  net::run_in_background(loop_, lifetime_, read, done_);
+}
+
+void trim_for_sending(protocol::Sightings& sightings) {
+  for (const std::size_t most : {64, 16, 4, 0}) {
+    for (Sighting& sighting : sightings.ranks) trim(sighting.position, most);
+    if (fits_a_frame(sightings)) return;
+  }
+  sightings.ranks.clear();
+}
+
+}  // namespace ddprun

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "agent/watch/activity.hpp"
+#include "agent/workers/worker.hpp"
+
+namespace ddprun {
+
+// Takes one close look at a node's workers. Destroying it gives up.
+class Surveyor {
+ public:
+  using Done = std::function<void(std::vector<Sighting>)>;
+
+  Surveyor(net::EventLoop& loop, std::deque<Worker>& workers, std::vector<int> debug_ranks,
+           Done done);
+
+ private:
+  void ask(const std::vector<Doing>& doings);
+  void await_positions();
+  void signal_for_stacks();
+  void read_stacks();
+
+  net::EventLoop& loop_;
+  std::deque<Worker>& workers_;
+  std::vector<int> debug_ranks_;
+  Done done_;
+  std::vector<Sighting> sightings_;
+  TimePoint deadline_;
+  net::Timer timer_;
+  net::Lifetime lifetime_;
+};
+
+// Bounds every text, and drops details until a node's sightings fit one frame.
+void trim_for_sending(protocol::Sightings& sightings);
+
+}  // namespace ddprun

@@ -1,0 +1,114 @@
+#include "agent/watch/watcher.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "agent/process/proc_fs.hpp"
+#include "rendezvous/net/interfaces.hpp"
+#include "rendezvous/protocol/timing.hpp"
+
+namespace ddprun {
+namespace {
+
+constexpr Duration time_to_answer = 20ms;
+constexpr int polls_per_ras_query = 3;
+// A program that holds the GIL for this many polls tells no more than one without a hook.
+constexpr int polls_until_mute = 5;
+
+ProgressSample sample_of(const Worker& worker) {
+  ProgressSample sample{.is_alive = worker.is_alive() && worker.process.pid() != 0};
+  const Registrant* const trainer = worker.trainer();
+  if (trainer != nullptr && trainer->stream) sample.pulse = trainer->pulse;
+  if (!sample.is_alive || !sample.is_blind()) return sample;
+  for (const int pid : proc::family_of(worker.process.pid()))
+    sample.cpu_ticks += proc::stat_of(pid).value_or(proc::Stat{}).cpu_ticks;
+  for (const auto& channel : worker.channels)
+    sample.last_output = std::max(sample.last_output, channel->tail().last_written());
+  return sample;
+}
+
+}  // namespace
+
+Watcher::Watcher(net::EventLoop& loop, std::deque<Worker>& workers,
+                 const protocol::Assignment& node, std::optional<Duration> threshold, bool has_gpus,
+                 Environment& environment, EmitEvent emit)
+    : loop_(loop),
+      workers_(workers),
+      asks_nccl_(node.node_rank == 0),
+      threshold_(threshold.value_or(1h)),
+      interval_(timing::progress_poll(threshold_)),
+      emit_(std::move(emit)),
+      tracker_(node.workers, threshold_),
+      timer_(loop) {
+  // A lone rank has nobody to wait for.
+  if (!threshold || node.world_size == 1) return;
+  if (has_gpus) ras_.emplace(loop, environment);
+  timer_.after(interval_, [this] { poll(); });
+}
+
+void Watcher::poll() {
+  for (Worker& worker : workers_) {
+    if (Registrant* const trainer = worker.trainer()) trainer->ask_for_pulse();
+  }
+  timer_.after(time_to_answer, [this] { collect(); });
+}
+
+void Watcher::collect() {
+  timer_.after(interval_ - time_to_answer, [this] { poll(); });
+  std::vector<ProgressSample> samples;
+  bool is_any_blind = false;
+  for (const Worker& worker : workers_) {
+    samples.push_back(sample_of(worker));
+    const Registrant* const trainer = worker.trainer();
+    is_any_blind = is_any_blind || samples.back().is_blind() ||
+                   (trainer != nullptr && trainer->unanswered_polls >= polls_until_mute);
+  }
+  // A scheduler may have suspended the whole job, agent and all.
+  const TimePoint now = Clock::now();
+  ProgressTracker::News news =
+      tracker_.take(samples, std::min(now - std::exchange(last_poll_, now), interval_ + 250ms));
+
+  if (nccl_sees_stall(is_any_blind) && news.standing.empty()) news.standing = {0};
+  for (int& rank : news.standing) rank = workers_[rank].facts.rank;
+  if (std::exchange(was_standing_, !news.standing.empty()) || was_standing_)
+    emit_(lifecycle::Observed{protocol::Standstill{std::move(news.standing)}});
+  if (news.pace) emit_(lifecycle::Observed{std::move(*news.pace)});
+}
+
+bool Watcher::nccl_sees_stall(bool is_any_blind) {
+  if (!ras_ || !asks_nccl_) return false;
+  if (!is_any_blind) {
+    ras_->forget();
+  } else if (last_poll_ >= next_ras_query_) {
+    next_ras_query_ = last_poll_ + polls_per_ras_query * interval_;
+    ras_->query();
+  }
+  const std::vector<NcclLag> lags = ras_->lags();
+  return !lags.empty() && lags.front().still_for >= threshold_;
+}
+
+void Watcher::survey(protocol::Survey request) {
+  surveyor_.emplace(loop_, workers_, std::move(request.debug_ranks),
+                    [this, round = request.round](std::vector<Sighting> ranks) {
+                      on_surveyed(round, std::move(ranks));
+                    });
+}
+
+void Watcher::on_surveyed(int round, std::vector<Sighting> ranks) {
+  protocol::Sightings sightings{.round = round, .ranks = std::move(ranks)};
+  for (int local = 0; local < std::ssize(sightings.ranks); ++local) {
+    sightings.ranks[local].still_for = tracker_.still_for(local);
+    sightings.ranks[local].is_idle = tracker_.is_idle(local);
+  }
+  if (ras_) {
+    sightings.lags = ras_->lags();
+    for (net::Interface& interface : net::list_interfaces()) {
+      if (sightings.addresses.size() < protocol::max_addresses)
+        sightings.addresses.push_back(std::move(interface.address));
+    }
+  }
+  trim_for_sending(sightings);
+  emit_(lifecycle::Observed{std::move(sightings)});
+}
+
+}  // namespace ddprun

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "rendezvous/verdict/case_file.hpp"
+
+namespace ddprun {
+
+struct SeenRank {
+  const NodeFile* node = nullptr;
+  Sighting sighting;
+
+  int rank() const { return sighting.rank; }
+  bool has_groups() const { return !sighting.position.groups.empty(); }
+
+  // A collective that was started without waiting for it holds nobody up yet.
+  bool waits_in(const GroupProgress& group) const;
+  bool waits() const;
+
+  // Completes "rank 5 is ...".
+  std::string doing() const;
+};
+
+using SeenRanks = std::vector<const SeenRank*>;
+
+struct GroupMember {
+  const SeenRank* seen = nullptr;
+  const GroupProgress* progress = nullptr;
+};
+
+using GroupMembers = std::vector<GroupMember>;
+
+// All ranks of a job at one moment. It refers to the files that it is made from.
+class Scene {
+ public:
+  explicit Scene(const std::vector<NodeFile>& nodes);
+  Scene(const Scene&) = delete;
+  Scene& operator=(const Scene&) = delete;
+  ~Scene() = default;
+
+  const std::vector<NodeFile>& nodes() const { return nodes_; }
+  int world_size() const { return static_cast<int>(ranks_.size()); }
+  const SeenRank* find(int rank) const;
+
+  template <class Predicate>
+  SeenRanks those(Predicate predicate) const {
+    SeenRanks found;
+    for (const SeenRank& seen : ranks_) {
+      if (predicate(seen)) found.push_back(&seen);
+    }
+    return found;
+  }
+
+  // Each with the members that gave an account of it. The largest group comes first.
+  const std::vector<GroupMembers>& groups() const { return groups_; }
+
+ private:
+  const std::vector<NodeFile>& nodes_;
+  std::vector<SeenRank> ranks_;
+  std::vector<GroupMembers> groups_;
+};
+
+std::vector<int> ranks_of(const SeenRanks& ranks);
+
+// "rank 5 on gpu02" or "ranks 4-9 on 2 hosts".
+std::string place_of(const SeenRanks& ranks);
+
+// "all_reduce (100 x float32)".
+std::string collective_text(const Collective& collective);
+
+// "all_reduce #18 (100 x float32) of group 3".
+std::string collective_text(const GroupProgress& group, std::int64_t number, int world_size);
+
+}  // namespace ddprun

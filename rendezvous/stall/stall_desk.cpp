@@ -1,0 +1,193 @@
+#include "rendezvous/stall/stall_desk.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "rendezvous/protocol/text.hpp"
+#include "rendezvous/protocol/timing.hpp"
+#include "rendezvous/stall/stacks.hpp"
+#include "rendezvous/verdict/causes.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+// Someone who asks for a picture wants to hear of any wait that is not an ordinary one.
+constexpr Duration picture_threshold = 2s;
+
+void shorten(std::optional<Duration>& limit, const std::optional<Duration>& other) {
+  if (other) limit = std::min(limit.value_or(*other), *other);
+}
+
+}  // namespace
+
+StallDesk::StallDesk(std::vector<NodeFile> nodes, const protocol::Timeouts& timeouts)
+    : nodes_(std::move(nodes)), timeouts_(timeouts) {}
+
+void StallDesk::on_standstill(int node_rank, const std::vector<int>& ranks,
+                              const protocol::Timeouts& timeouts, TimePoint now) {
+  shorten(timeouts_.stall_warn, timeouts.stall_warn);
+  shorten(timeouts_.stall, timeouts.stall);
+  const std::vector<int> before = std::exchange(standing_[node_rank], ranks);
+  if (ranks.empty()) standing_.erase(node_rank);
+
+  if (episode_) {
+    for (const int rank : before) {
+      if (std::ranges::count(ranks, rank) == 0) episode_->witnesses.erase(rank);
+    }
+    if (!episode_->witnesses.empty()) return;
+    actions_.emplace_back(
+        Send{.message = protocol::Notice{fmt::format("the job moves again after {}",
+                                                     duration_text(now - episode_->began))}});
+    episode_.reset();
+    next_survey_ = now + threshold();
+  }
+  const bool has_new_rank =
+      std::ranges::any_of(ranks, [&](int rank) { return std::ranges::count(before, rank) == 0; });
+  if (has_new_rank) next_survey_ = std::min(next_survey_, std::max(now, earliest_survey_));
+  if (standing_.empty()) next_survey_ = never;
+}
+
+void StallDesk::on_sightings(int node_rank, protocol::Sightings sightings) {
+  if (sightings.round == round_ && awaited_.erase(node_rank) > 0)
+    nodes_.at(node_rank).sightings = std::move(sightings);
+}
+
+std::vector<StallDesk::Action> StallDesk::step(TimePoint now) {
+  if (is_surveying_ && (awaited_.empty() || now >= round_deadline_)) close_round(now);
+  if (!is_surveying_ && (now >= next_survey_ || !next_viewers_.empty())) {
+    viewers_ = std::exchange(next_viewers_, {});
+    has_asked_debuggers_ = false;
+    for (NodeFile& node : nodes_) node.sightings.reset();
+    open_round({}, {}, now);
+  }
+  return std::exchange(actions_, {});
+}
+
+void StallDesk::open_round(std::vector<int> nodes, std::vector<int> debug_ranks, TimePoint now) {
+  is_surveying_ = true;
+  round_deadline_ = now + timing::survey + (debug_ranks.empty() ? 0s : timing::debugger);
+  awaited_ = {nodes.begin(), nodes.end()};
+  for (const NodeFile& node : nodes_) {
+    if (nodes.empty() && node.worker_count > 0) awaited_.insert(node.node_rank);
+  }
+  actions_.emplace_back(Send{std::move(nodes), protocol::Survey{++round_, std::move(debug_ranks)}});
+}
+
+void StallDesk::close_round(TimePoint now) {
+  is_surveying_ = false;
+  awaited_.clear();
+  const Scene scene(nodes_);
+  const std::optional<Stall> stall =
+      standing_.empty() ? std::nullopt : find_stall(scene, threshold());
+
+  const bool is_news =
+      stall && is_due(*stall, now) && (!episode_ || episode_->headline != stall->headline);
+  SeenRanks wanted = stall && (is_news || ends_job(*stall)) ? stall->culprits : SeenRanks();
+  if (!viewers_.empty()) {
+    for (const bool waits : {false, true}) {
+      const SeenRanks more =
+          scene.those([&](const SeenRank& seen) { return seen.waits() == waits; });
+      wanted.insert(wanted.end(), more.begin(), more.end());
+    }
+  }
+  if (!std::exchange(has_asked_debuggers_, true) && ask_debuggers(wanted, now)) return;
+
+  if (!viewers_.empty()) show_picture(scene);
+  if (stall && ends_job(*stall)) {
+    Cause cause = stall->cause();
+    cause.headline +=
+        fmt::format("; nothing has moved for {} (--stall-timeout)", duration_text(stall->waited));
+    actions_.emplace_back(std::move(cause));
+  } else if (stall && is_due(*stall, now)) {
+    report(*stall, now);
+  }
+  plan_survey(stall, now);
+}
+
+bool StallDesk::is_due(const Stall& stall, TimePoint now) const {
+  return timeouts_.stall_warn && stall.waited >= *timeouts_.stall_warn &&
+         (!episode_ || now >= episode_->next_report);
+}
+
+bool StallDesk::ends_job(const Stall& stall) const {
+  return stall.is_certain() && timeouts_.stall && stall.waited >= *timeouts_.stall;
+}
+
+// A debugger stops a process for a moment, so only a few get one, and only to be shown.
+bool StallDesk::ask_debuggers(const SeenRanks& ranks, TimePoint now) {
+  constexpr std::size_t most = 4;
+  std::set<int> nodes;
+  std::set<int> chosen;
+  for (const SeenRank* seen : ranks) {
+    const Sighting& sighting = seen->sighting;
+    if (chosen.size() == most || !sighting.position.stack.empty() || sighting.pid == 0 ||
+        sighting.activity == Activity::exited) {
+      continue;
+    }
+    nodes.insert(seen->node->node_rank);
+    chosen.insert(seen->rank());
+  }
+  if (!chosen.empty())
+    open_round({nodes.begin(), nodes.end()}, {chosen.begin(), chosen.end()}, now);
+  return !chosen.empty();
+}
+
+void StallDesk::report(const Stall& stall, TimePoint now) {
+  Cause cause = stall.cause();
+  make_printable(cause);
+  const bool is_reminder = episode_ && episode_->headline == stall.headline;
+  protocol::Notice notice{fmt::format("{} for {}: {}", is_reminder ? "still stalled" : "stalled",
+                                      duration_text(stall.waited), cause.headline)};
+  if (!is_reminder) {
+    notice.details = std::move(cause.evidence);
+    notice.advice = std::move(cause.advice);
+  }
+  actions_.emplace_back(Send{.message = std::move(notice)});
+
+  // Other ranks may stand still for reasons of their own, and for ever.
+  std::set<int> standing;
+  for (const auto& [node, ranks] : standing_) standing.insert(ranks.begin(), ranks.end());
+  std::set<int> witnesses;
+  for (const SeenRanks* party : {&stall.waiters, &stall.culprits}) {
+    for (const SeenRank* seen : *party) {
+      if (standing.contains(seen->rank())) witnesses.insert(seen->rank());
+    }
+  }
+  episode_ = {.began = episode_ ? episode_->began : now - stall.waited,
+              .next_report = now + 2 * stall.waited,
+              .headline = stall.headline,
+              .witnesses = witnesses.empty() ? standing : witnesses};
+}
+
+void StallDesk::show_picture(const Scene& scene) {
+  constexpr std::size_t most_stacks = 12;
+  const std::optional<Stall> stall = find_stall(scene, std::min(threshold(), picture_threshold));
+  protocol::Picture picture{
+      {stall ? fmt::format("stalled for {}: {}", duration_text(stall->waited), stall->headline)
+             : "no stall can be seen"}};
+  for (const std::string& line :
+       describe_stacks(scene.those([](const SeenRank&) { return true; }),
+                       stall ? stall->culprits : SeenRanks(), most_stacks)) {
+    picture.lines.push_back("    " + line);
+  }
+  if (stall && !stall->advice.empty()) picture.lines.push_back("advice: " + stall->advice);
+  for (std::string& line : picture.lines) line = printable(line, 2 * max_line_bytes);
+  actions_.emplace_back(Send{{viewers_.begin(), viewers_.end()}, std::move(picture)});
+}
+
+void StallDesk::plan_survey(const std::optional<Stall>& stall, TimePoint now) {
+  earliest_survey_ = now + threshold() / 8;
+  next_survey_ = standing_.empty() ? never : now + threshold();
+  if (!stall) return;
+  next_survey_ = episode_ ? episode_->next_report : never;
+  if (!episode_ && timeouts_.stall_warn) next_survey_ = now + *timeouts_.stall_warn - stall->waited;
+  if (timeouts_.stall) {
+    const Duration left = *timeouts_.stall - stall->waited;
+    next_survey_ = std::min(next_survey_, now + (left > 0s ? left : *timeouts_.stall));
+  }
+}
+
+}  // namespace ddprun

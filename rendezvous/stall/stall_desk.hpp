@@ -1,0 +1,71 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <variant>
+#include <vector>
+
+#include "rendezvous/stall/stall.hpp"
+
+namespace ddprun {
+
+// Decides when the nodes of a running job are surveyed, and what is said of a stall. It does no
+// I/O and reads no clock.
+class StallDesk {
+ public:
+  struct Send {
+    std::vector<int> nodes;  // empty: all
+    protocol::Message message;
+  };
+  // A cause ends the job.
+  using Action = std::variant<Send, Cause>;
+
+  StallDesk(std::vector<NodeFile> nodes, const protocol::Timeouts& timeouts);
+
+  // Where nodes were given different limits, the shortest holds.
+  void on_standstill(int node_rank, const std::vector<int>& ranks,
+                     const protocol::Timeouts& timeouts, TimePoint now);
+  void on_sightings(int node_rank, protocol::Sightings sightings);
+  void on_wants_picture(int node_rank) { next_viewers_.insert(node_rank); }
+
+  std::vector<Action> step(TimePoint now);
+  TimePoint next_wake() const { return awaited_.empty() ? next_survey_ : round_deadline_; }
+
+ private:
+  // A stall that has been reported.
+  struct Episode {
+    TimePoint began;
+    TimePoint next_report;
+    std::string headline;
+    std::set<int> witnesses;  // ranks that stood still in it, and have not moved since
+  };
+
+  void open_round(std::vector<int> nodes, std::vector<int> debug_ranks, TimePoint now);
+  void close_round(TimePoint now);
+  bool is_due(const Stall& stall, TimePoint now) const;
+  bool ends_job(const Stall& stall) const;
+  bool ask_debuggers(const SeenRanks& ranks, TimePoint now);
+  void report(const Stall& stall, TimePoint now);
+  void show_picture(const Scene& scene);
+  void plan_survey(const std::optional<Stall>& stall, TimePoint now);
+  Duration threshold() const { return timeouts_.stall_threshold().value_or(1h); }
+
+  std::vector<NodeFile> nodes_;
+  protocol::Timeouts timeouts_;
+  std::map<int, std::vector<int>> standing_;  // by node rank
+  std::optional<Episode> episode_;
+  std::vector<Action> actions_;
+
+  int round_ = 0;
+  bool is_surveying_ = false;
+  bool has_asked_debuggers_ = false;
+  std::set<int> awaited_;
+  TimePoint round_deadline_ = never;
+  TimePoint earliest_survey_;
+  TimePoint next_survey_ = never;
+  std::set<int> viewers_;
+  std::set<int> next_viewers_;
+};
+
+}  // namespace ddprun

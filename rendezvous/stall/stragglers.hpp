@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "rendezvous/verdict/case_file.hpp"
+
+namespace ddprun {
+
+// Finds a rank that is persistently the last to arrive: the one that waits least, while the others
+// wait for it. It does no I/O and reads no clock.
+class Stragglers {
+ public:
+  explicit Stragglers(std::vector<NodeFile> nodes);
+
+  // A warning, at most once for each rank.
+  std::optional<std::string> on_pace(int node_rank, const protocol::Pace& pace);
+
+ private:
+  std::optional<std::string> close_interval(Duration interval);
+
+  std::vector<NodeFile> nodes_;
+  std::vector<double> waiting_shares_;  // by rank
+  std::set<int> heard_;
+
+  int suspect_ = -1;
+  int streak_ = 0;
+  Duration watched_{};
+  Duration lost_{};
+  std::set<int> named_;
+};
+
+}  // namespace ddprun

@@ -1,0 +1,42 @@
+#pragma once
+
+// Takes the place of CUDA's header, so that a host compiler can build and run kernels.
+
+#include <functional>
+#include <type_traits>
+
+#include "../machine.hpp"
+
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+#undef __shared__
+#define __shared__ static  // blocks run one at a time
+
+extern thread_local uint3 threadIdx;
+extern uint3 blockIdx;
+extern dim3 blockDim;
+extern dim3 gridDim;
+
+void __syncthreads();
+
+namespace stand_in {
+void run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel);
+}
+
+template <class... Parameters>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               std::type_identity_t<Parameters>... arguments) {
+  const dim3 grid = config->gridDim;
+  const dim3 block = config->blockDim;
+  stand_in::require(grid.x > 0 && block.x > 0 && block.x <= 1024, "a launch has an invalid size");
+  stand_in::require(grid.y * grid.z * block.y * block.z == 1, "this emulation has one dimension");
+#if __has_builtin(__builtin_clear_padding)
+  (__builtin_clear_padding(&arguments), ...);  // it may hold half of an old pointer
+#endif
+  (stand_in::require_no_host_pointer(static_cast<const void*>(&arguments), sizeof(Parameters)), ...);
+  stand_in::enqueue(config->stream, "a kernel's launch", [=] {
+    stand_in::run_grid(grid, block, [&] { kernel(arguments...); });
+    return true;
+  });
+  return cudaSuccess;
+}
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

@@ -1,0 +1,88 @@
+#include <cstdint>
+
+#include "agent/watch/debuggers.hpp"
+#include "agent/watch/progress_tracker.hpp"
+#include "agent/watch/ras_reply.hpp"
+#include "agent/watch/surveyor.hpp"
+#include "catch.hpp"
+#include "dice.hpp"
+#include "rendezvous/protocol/codec.hpp"
+
+namespace ddprun::test {
+
+TEST_CASE("a rank stands still only while it may be waiting and its counters do not move") {
+  ProgressTracker tracker(3, 10s);
+  const auto standing_after = [&](int polls, std::int64_t moves) {
+    std::vector<int> standing;
+    for (int poll = 0; poll < polls; ++poll) {
+      const TimePoint printed(poll * 1s);
+      standing = tracker
+                     .take({{.pulse = protocol::Pulse{moves, true}, .last_output = printed},
+                            {.pulse = protocol::Pulse{moves, false}},
+                            {.cpu_ticks = 100U * poll}},
+                           1s)
+                     .standing;
+    }
+    return standing;
+  };
+  CHECK(standing_after(10, 1).empty());
+  CHECK(standing_after(11, 2) == std::vector{0});
+  CHECK(standing_after(1, 3).empty());
+}
+
+TEST_CASE("a rank that tells nothing stands still when it neither computes nor prints") {
+  ProgressTracker tracker(3, 10s);
+  std::vector<int> standing;
+  for (unsigned poll = 0; poll < 12; ++poll) {
+    standing =
+        tracker
+            .take({{.cpu_ticks = poll}, {.last_output = TimePoint(poll * 1s)}, {.is_alive = false}},
+                  1s)
+            .standing;
+  }
+  CHECK(standing == std::vector{0});
+}
+
+TEST_CASE("the sightings of the largest node fit one frame") {
+  const std::string wide(2000, '\1');
+  const GroupProgress group{.name = wide, .recent = std::vector<Collective>(2, {1, wide, wide})};
+  protocol::Sightings sightings;
+  sightings.ranks.assign(protocol::max_workers_per_node,
+                         {.position = {wide, false, {group}, {wide}}});
+  trim_for_sending(sightings);
+  CHECK(std::ssize(sightings.ranks) == protocol::max_workers_per_node);
+  CHECK_NOTHROW(protocol::encode(protocol::Envelope{.message = sightings}));
+}
+
+TEST_CASE("debuggers' stacks are the main thread's, outermost first, without addresses") {
+  CHECK(parse_py_spy(
+            "Process 7: python x.py\n\nThread 9 (idle): \"loader\"\n    get (/q.py:1)\n"
+            "Thread 7 (idle): \"MainThread\"\n    step (/a (b)/t.py:88)\n    <module> (t.py:3)\n"
+            "Thread 8 (idle)\n    recv (/h.py:5)\n") ==
+        std::vector<std::string>{"File \"t.py\", line 3, in <module>",
+                                 "File \"/a (b)/t.py\", line 88, in step"});
+  CHECK(parse_eu_stack(
+            "TID 7:\n#0  0x00007f01 pause\n#1  0x00005501\n#2  0x00005502 a::B<int>::c(int) const\n"
+            "#3  0x00005503 main\n#4  0x00005504 _start\n") ==
+        std::vector<std::string>{"in main", "in a::B::c", "in pause"});
+}
+
+TEST_CASE("a damaged reply from NCCL gives no lag or a sound one") {
+  const std::string reply = R"(OK
+{"communicators": [{"hash": "0x1", "size": 3, "ranks": [
+  {"host": "10.0.0.1", "pid": 5, "status": {}, "collective_counts": {"AllReduce": 9}},
+  {"host": "10.0.0.2", "pid": 6, "status": {}, "collective_counts": {"AllReduce": 7}},
+  {"host": "10.0.0.2", "pid": 7, "status": {}, "collective_counts": {"AllReduce": 8}}]}]})";
+  const NcclLag lag = find_nccl_lags(reply).begin()->second;
+  REQUIRE(lag.odd_ones.size() == 1);
+  CHECK(lag.odd_ones.front().pid == 6);
+
+  Dice dice(5);
+  for (int round = 0; round < 500; ++round) {
+    std::string damaged = reply;
+    damaged[dice.below(static_cast<int>(reply.size()))] = dice.pick({'-', '"', '[', '9', '\xff'});
+    for (const auto& [key, found] : find_nccl_lags(damaged)) CHECK_FALSE(found.odd_ones.empty());
+  }
+}
+
+}  // namespace ddprun::test

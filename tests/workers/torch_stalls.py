@@ -1,0 +1,107 @@
+"""usage: torch_stalls.py SCENARIO RANK [--timeout SECONDS]
+
+An ordinary DDP job on Gloo in which one rank holds the others up. It knows nothing of ddprun.
+"""
+
+import argparse
+import datetime
+import os
+import re
+import time
+
+import torch
+import torch.distributed as dist
+
+BATCHES = 12
+
+
+def spin(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
+
+
+def hold_up(scenario):
+    if scenario == "sleep":
+        time.sleep(600)
+    if scenario == "spin":
+        spin(600)
+    if scenario == "chatter":
+        while True:
+            print("still fine, honestly")
+            time.sleep(0.05)
+    if scenario == "gil":
+        re.match(r"(a+)+$", "a" * 64 + "b")
+    if scenario == "fifo":
+        with open("fifo") as fifo:
+            fifo.read()
+    if scenario == "broadcast":
+        dist.broadcast(torch.ones(7), 0)
+
+
+def train(scenario, is_chosen):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
+    for batch in range(BATCHES - 2 if is_chosen and scenario == "short" else BATCHES):
+        if batch == 4:
+            print(f"ready {dist.get_rank()} {os.getpid()}")
+        if batch == 5 and is_chosen:
+            hold_up(scenario)
+        model(torch.ones(3, 4)).sum().backward()
+
+
+def steps(count, pause):
+    print(f"ready {dist.get_rank()} {os.getpid()}")
+    for _ in range(count):
+        pause()
+        dist.all_reduce(torch.ones(10))
+
+
+def groups(is_chosen):
+    """Rank 0 waits for rank 1, which waits for rank 2. Rank 3 is busy in a group of its own."""
+    first, second, alone = dist.new_group([0, 1]), dist.new_group([1, 2]), dist.new_group([3])
+    rank = dist.get_rank()
+    while rank == 3:
+        dist.all_reduce(torch.ones(1), group=alone)
+        time.sleep(0.01)
+    if is_chosen:
+        time.sleep(600)
+    dist.all_reduce(torch.ones(5), group=second if rank else first)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("scenario")
+    parser.add_argument("rank")
+    parser.add_argument("--timeout", type=float)
+    options = parser.parse_args()
+    scenario, is_chosen = options.scenario, options.rank == os.environ["RANK"]
+
+    # Importing takes longer on some ranks than a test's --stall-warn.
+    open(f"imported.{os.environ['RANK']}", "w").close()
+    while not all(os.path.exists(f"imported.{n}") for n in range(int(os.environ["WORLD_SIZE"]))):
+        spin(0.001)
+        time.sleep(0.01)
+    if scenario == "late" and is_chosen:
+        time.sleep(600)
+    dist.init_process_group("gloo")
+    if options.timeout:
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+        set_timeout(datetime.timedelta(seconds=options.timeout))
+
+    if scenario == "groups":
+        groups(is_chosen)
+    elif scenario == "receive":
+        time.sleep(600) if is_chosen else dist.recv(torch.ones(1), int(options.rank))
+    elif scenario == "healthy":
+        steps(1, lambda: spin(5))
+        steps(1, lambda: time.sleep(5))
+        steps(8, lambda: time.sleep(0.6 if is_chosen else 0))
+    elif scenario in ("straggle", "forever"):
+        steps(10**9, lambda: time.sleep(0.04 if is_chosen else 0.002))
+    else:
+        train(scenario, is_chosen)
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <memory>
+
+#include "worker_runtime/backends/backend.hpp"
+
+namespace ddprun::runtime {
+
+std::unique_ptr<Transport> connect_gloo(const BackendRequest& request);
+
+}  // namespace ddprun::runtime
