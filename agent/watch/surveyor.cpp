@@ -10,6 +10,7 @@
 #include "agent/watch/debuggers.hpp"
 #include "rendezvous/protocol/codec.hpp"
 #include "rendezvous/protocol/timing.hpp"
+#include "rendezvous/stall/stacks.hpp"
 
 namespace ddprun {
 namespace {
@@ -37,7 +38,7 @@ void trim(Position& position, std::size_t most) {
   });
   position.groups.resize(std::min(position.groups.size(), std::max<std::size_t>(most, 1)));
   position.call = printable(position.call, longest_name);
-  keep_last(position.stack, most / 4);
+  position.stack = abridged(std::move(position.stack), most / 4);
   for (std::string& frame : position.stack) frame = printable(frame, longest_frame);
   for (GroupProgress& group : position.groups) {
     group.name = printable(group.name, longest_name);

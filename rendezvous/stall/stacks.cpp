@@ -36,7 +36,7 @@ std::vector<Alike> sort_alike(const SeenRanks& ranks, const SeenRanks& culprits)
 }
 
 void add_entry(const Alike& alike, std::vector<std::string>& lines) {
-  constexpr std::size_t deepest = 8;
+  constexpr std::size_t deepest = 9;
   const SeenRank& first = *alike.ranks.front();
   const std::vector<std::string>& stack = first.sighting.position.stack;
   std::string who = rank_list(ranks_of(alike.ranks)) + " are";
@@ -46,13 +46,19 @@ void add_entry(const Alike& alike, std::vector<std::string>& lines) {
                       pid == 0 ? "" : fmt::format(", pid {}", pid));
   }
   lines.push_back(fmt::format("{} {}{}", who, alike.doing, stack.empty() ? "" : ":"));
-  for (std::size_t depth = stack.size() - std::min(deepest, stack.size()); depth < stack.size();
-       ++depth) {
-    lines.push_back("  " + stack[depth]);
-  }
+  for (const std::string& frame : abridged(stack, deepest)) lines.push_back("  " + frame);
 }
 
 }  // namespace
+
+std::vector<std::string> abridged(std::vector<std::string> stack, std::size_t most) {
+  if (most < 3) stack.clear();
+  if (stack.size() <= most) return stack;
+  const auto gap = stack.begin() + static_cast<std::ptrdiff_t>(most / 2);
+  *gap = "...";
+  stack.erase(gap + 1, gap + 1 + static_cast<std::ptrdiff_t>(stack.size() - most));
+  return stack;
+}
 
 std::vector<std::string> describe_stacks(const SeenRanks& ranks, const SeenRanks& culprits,
                                          std::size_t most) {

@@ -32,7 +32,7 @@ def samples_per_second(program, *options):
 
 def main():
     speeds = {name: [] for name in PROGRAMS}
-    for _ in range(5):
+    for _ in range(9):
         for name, program in PROGRAMS.items():
             speeds[name].append(samples_per_second(program))
     for name, each in speeds.items():

@@ -43,7 +43,7 @@ def test_trains_progress_is_one_bar(ddprun):
     screen = final_screen(
         ddprun, DDPRUN, "--nproc-per-node", 2, "train", "--generated", "--steps", 100
     )
-    (bar,) = [line for line in screen if "step " in line]
+    (bar,) = [line for line in screen if re.search(r"step \d", line)]
     assert re.match(r"\[0\] \[#+\] epoch .* step 100/100 ", bar)
 
 

@@ -1,5 +1,6 @@
 #include "worker_runtime/collectives/gloo_operations.hpp"
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -83,8 +84,31 @@ void GlooOperations::dispatch(const Operation& operation) {
   }
 }
 
+void GlooOperations::all_reduce(const Buffer& values, Reduction reduction) {
+  // Beyond this a ring, which adds while it sends, is faster and needs no second copy.
+  constexpr std::size_t most_to_swap = std::size_t{4} << 20;
+  before_reducing(values, reduction, context_->size);
+  if (context_->size == 2 && values.bytes() <= most_to_swap) {
+    reduce_in_pair(values, reduction);
+  } else {
+    reduce_in_ring(values, reduction);
+  }
+  after_reducing(values, reduction, context_->size);
+}
+
+// As many bytes as a ring sends, but in one round trip.
+void GlooOperations::reduce_in_pair(const Buffer& values, Reduction reduction) {
+  const int peer = 1 - context_->rank;
+  scratch_.resize(std::max(scratch_.size(), values.bytes()));
+  const Buffer theirs(scratch_.data(), values.count, values.type);
+  swap(values, peer, theirs, peer, Traffic::pair_reduction);
+  const auto [first, second] =
+      peer == 1 ? std::pair(values.data, theirs.data) : std::pair(theirs.data, values.data);
+  combiner(values.type, reduction)(values.data, first, second, values.count);
+}
+
 // Gloo wants to know only how large a value is.
-void GlooOperations::all_reduce(const Buffer& values, Reduction reduction) const {
+void GlooOperations::reduce_in_ring(const Buffer& values, Reduction reduction) const {
   gloo::AllreduceOptions options(context_);
   switch (size_of(values.type)) {
     case 2: options.setOutput(static_cast<std::int16_t*>(values.data), values.count); break;
@@ -92,9 +116,7 @@ void GlooOperations::all_reduce(const Buffer& values, Reduction reduction) const
     default: options.setOutput(static_cast<std::int64_t*>(values.data), values.count);
   }
   options.setReduceFunction(combiner(values.type, reduction));
-  before_reducing(values, reduction, context_->size);
   gloo::allreduce(options);
-  after_reducing(values, reduction, context_->size);
 }
 
 void GlooOperations::all_to_all(const Buffer& sent, void* received) const {
@@ -122,17 +144,23 @@ void GlooOperations::reduce_scatter(const Operation& operation) {
 void GlooOperations::transfer(const Operation& operation) const {
   if (operation.source == context_->rank) {
     copy(operation.input, operation.output.data);
-    return;
+  } else {
+    swap(operation.input, operation.destination, operation.output, operation.source,
+         Traffic::transfer);
   }
+}
+
+void GlooOperations::swap(const Buffer& input, int to, const Buffer& output, int from,
+                          Traffic traffic) const {
   constexpr std::uint8_t prefix_of_our_own = 0x40;
-  const gloo::Slot slot = gloo::Slot::build(prefix_of_our_own, 0);
+  const gloo::Slot slot = gloo::Slot::build(prefix_of_our_own, static_cast<int>(traffic));
   const auto open = [this](const Buffer& buffer) {
     return buffer.count == 0 ? nullptr : context_->createUnboundBuffer(buffer.data, buffer.bytes());
   };
-  const auto sent = open(operation.input);
-  const auto received = open(operation.output);
-  if (received) received->recv(operation.source, slot);
-  if (sent) sent->send(operation.destination, slot);
+  const auto sent = open(input);
+  const auto received = open(output);
+  if (received) received->recv(from, slot);
+  if (sent) sent->send(to, slot);
   if (received) received->waitRecv(context_->getTimeout());
   if (sent) sent->waitSend(context_->getTimeout());
 }

@@ -15,11 +15,16 @@ class GlooOperations {
   void run(const Operation& operation);
 
  private:
+  enum class Traffic { transfer, pair_reduction };
+
   void dispatch(const Operation& operation);
-  void all_reduce(const Buffer& values, Reduction reduction) const;
+  void all_reduce(const Buffer& values, Reduction reduction);
+  void reduce_in_ring(const Buffer& values, Reduction reduction) const;
+  void reduce_in_pair(const Buffer& values, Reduction reduction);
   void all_to_all(const Buffer& sent, void* received) const;
   void reduce_scatter(const Operation& operation);
   void transfer(const Operation& operation) const;
+  void swap(const Buffer& input, int to, const Buffer& output, int from, Traffic traffic) const;
 
   std::shared_ptr<gloo::Context> context_;  // null for a lone rank
   std::vector<char> scratch_;

@@ -45,6 +45,8 @@ Wide reduced(Wide left, Wide right) {
 
 template <class T, Reduction How>
 void combine(void* results, const void* left, const void* right, std::size_t count) {
+  // Results replace an operand, which the compiler would take for a reason not to vectorise.
+#pragma omp simd
   for (std::size_t at = 0; at < count; ++at) {
     static_cast<T*>(results)[at] = narrow<T>(reduced<How>(widen(static_cast<const T*>(left)[at]),
                                                           widen(static_cast<const T*>(right)[at])));

@@ -97,8 +97,12 @@ class CpuKernels : public Kernels {
 
   void gather(const Examples& examples, const std::int32_t* chosen, int rows, float* inputs,
               std::uint8_t* labels) override {
+    constexpr std::size_t cache_line = 64;
     const std::size_t features = examples.features;
     for (int row = 0; row < rows; ++row) {
+      // Shuffled examples lie where the processor does not look ahead.
+      for (std::size_t at = 0; row + 1 < rows && at < features; at += cache_line)
+        __builtin_prefetch(examples.pixels + chosen[row + 1] * features + at);
       loops::scale_pixels(examples.pixels + chosen[row] * features, inputs + row * features,
                           features);
       labels[row] = examples.labels[chosen[row]];
@@ -106,8 +110,10 @@ class CpuKernels : public Kernels {
   }
 
   void multiply(const Operand& left, const Operand& right, float* product) override {
+    // OpenBLAS would clear it too, and more slowly.
+    clear(product, static_cast<std::size_t>(left.rows) * right.columns);
     cblas_sgemm(CblasRowMajor, use_of(left), use_of(right), left.rows, right.columns, left.columns,
-                1, left.values, left.stride(), right.values, right.stride(), 0, product,
+                1, left.values, left.stride(), right.values, right.stride(), 1, product,
                 right.columns);
   }
 
