@@ -156,7 +156,7 @@ def position(thread: int, with_stack: bool = True) -> dict[str, object]:
             entries = recorded[group.on_gpu].get(group.name, [])
             if any(entry["is_p2p"] and _is_unfinished(entry) for entry in entries):
                 call = call or "send or recv"
-            # Gloo's own count is too high by its sends, and is needed only for what has been forgotten.
+            # Gloo's own count is too high by its sends, and is needed only for what is forgotten.
             is_whole = any(
                 each[0].get("record_id") == 0 for each in recorded[group.on_gpu].values()
             )
