@@ -15,6 +15,8 @@ add_library(ddprun_agent STATIC
   host/resources.cpp
   host/service_manager.cpp
   lifecycle/lifecycle.cpp
+  lifecycle/lifecycle_ending.cpp
+  lifecycle/lifecycle_link.cpp
   network/interface_choice.cpp
   network/network_check.cpp
   network/network_survey.cpp
@@ -32,6 +34,7 @@ add_library(ddprun_agent STATIC
   process/proc_fs.cpp
   process/signals.cpp
   process/spawn.cpp
+  process/standbys.cpp
   process/sweep.cpp
   process/tool.cpp
   process/training_process.cpp
@@ -50,6 +53,7 @@ add_library(ddprun_agent STATIC
   workers/broadcast_watch.cpp
   workers/placeholders.cpp
   workers/polite_stop.cpp
+  workers/preloader.cpp
   workers/worker.cpp
   workers/worker_command.cpp
   workers/worker_group.cpp
@@ -60,7 +64,7 @@ target_link_libraries(ddprun_agent
   PRIVATE Boost::headers nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 foreach(file sitecustomize.py _ddprun_hook/__init__.py _ddprun_hook/describe.py
-             _ddprun_hook/progress.py _ddprun_hook/slurm.py)
+             _ddprun_hook/progress.py _ddprun_hook/slurm.py _ddprun_hook/standby.py)
   configure_file(python_hook/${file} "${PROJECT_BINARY_DIR}/${DDPRUN_LIBEXEC}/python/${file}" COPYONLY)
   cmake_path(GET file PARENT_PATH folder)
   install(FILES python_hook/${file} DESTINATION "${DDPRUN_ROOT}${DDPRUN_LIBEXEC}/python/${folder}")

@@ -7,6 +7,8 @@
 #include <csignal>
 #include <ctime>
 #include <deque>
+#include <memory>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -47,14 +49,14 @@ class Agent {
         epilogue_(std::move(epilogue)),
         gpus_(survey_gpus(config)),
         join_(make_join(config, gpus_)),
-        workers_(loop_, console_, config, join_.token,
-                 [this](Event event) { handle(std::move(event)); }),
+        workplace_(join_.token),
         meeting_(loop_, config.meeting, junk_, meeting_handlers()),
         ports_(loop_, config, junk_, sayer()),
         lifecycle_(completed_join(), server_name(config), Clock::now(),
                    config.slurm.signals_everyone ? timing::scheduler_spread : 0s),
         signals_(loop_, signals_to_watch(config.stop_signals),
                  [this](int signal) { on_own_signal(signal); }) {
+    open_worker_group();
     if (config.tether) {
       tether_.emplace(loop_, console_, *config.tether, config.timeouts.node, tether_handlers());
     }
@@ -78,6 +80,19 @@ class Agent {
  private:
   Complain sayer() {
     return [this](const std::string& text) { console_.say(text); };
+  }
+
+  void open_worker_group() {
+    workers_.reset();
+    workers_ = std::make_unique<WorkerGroup>(loop_, console_, config_, workplace_,
+                                             [this](Event event) { handle(std::move(event)); });
+  }
+
+  // Every attempt would find the same.
+  void say_once(const std::vector<std::string>& notes) {
+    for (const std::string& note : notes) {
+      if (notes_said_.insert(note).second) console_.say(note);
+    }
   }
 
   protocol::Join completed_join() {
@@ -108,12 +123,13 @@ class Agent {
             .on_abort =
                 [this](tether::Abort request) {
                   if (!request.unless_started || state_ == "starting")
-                    abort(std::move(request.cause));
+                    abort(std::move(request.cause), true);
                 },
             .on_broken =
                 [this](const std::string& how) {
                   console_.lose_patience(0s);
-                  abort(lost_launcher_cause(config_.node_rank.value_or(0), config_.host, how));
+                  abort(lost_launcher_cause(config_.node_rank.value_or(0), config_.host, how),
+                        false);
                 }};
   }
 
@@ -124,8 +140,9 @@ class Agent {
   }
 
   tether::NodeStatus status() const {
-    tether::NodeStatus status = describe_node(config_, workers_);
-    status.state = state_;
+    tether::NodeStatus status = describe_node(config_, *workers_);
+    status.run = lifecycle_.run();
+    status.state = lifecycle_.is_spare() ? "spare" : state_;
     status.began = began_;
     return status;
   }
@@ -134,7 +151,7 @@ class Agent {
     if (state_ == "running") {
       handle(Observed{protocol::WantsPicture{}});
     } else {
-      control_.show({"there are no stacks: the job is " + std::string(state_)});
+      control_.show({"there are no stacks: the job is " + status().state});
     }
   }
 
@@ -146,10 +163,10 @@ class Agent {
     }
   }
 
-  void abort(Cause cause) {
+  void abort(Cause cause, bool ends_job) {
     // The launcher sees to the nodes that an embedded server would otherwise wait to tell.
     if (verdict_ && verdict_->nodes == 0) on_server_done();
-    handle(Faulted{std::move(cause)});
+    handle(Abandoned{std::move(cause), ends_job});
   }
 
   bool is_stop(int signal) const { return std::ranges::count(config_.stop_signals, signal) > 0; }
@@ -158,7 +175,7 @@ class Agent {
     if (is_stop(signal)) console_.lose_patience(timing::blocked_output);
     if (signal == SIGWINCH && !tether_) console_.follow(own_display());
     if (config_.slurm.signals_everyone && !is_stop(signal) && signal != SIGWINCH) {
-      workers_.unless_broadcast(signal, [this, signal] { on_signal(signal); });
+      workers_->unless_broadcast(signal, [this, signal] { on_signal(signal); });
     } else {
       on_signal(signal);
     }
@@ -170,7 +187,7 @@ class Agent {
       if (verdict_ && signal == SIGINT) on_server_done();
       handle(StopSignal{signal});
     } else if (signal == SIGWINCH) {
-      workers_.follow_window_size();
+      workers_->follow_window_size();
     } else {
       handle(UserSignal{signal});
     }
@@ -191,42 +208,65 @@ class Agent {
     }
   }
 
-  void carry_out(Send& send) { meeting_.send(std::move(send.message)); }
+  void carry_out(Send& send) { meeting_.send(std::move(send.message), send.attempt); }
   void carry_out(Redial /*redial*/) { meeting_.redial(); }
-  void carry_out(const Deliver& deliver) { workers_.deliver(deliver.posting); }
-  void carry_out(ForwardSignal forward) { workers_.forward(forward.signal); }
-  void carry_out(Examine examine) { workers_.examine(examine.settle); }
+  void carry_out(const Deliver& deliver) { workers_->deliver(deliver.posting); }
+  void carry_out(ForwardSignal forward) { workers_->forward(forward.signal); }
+  void carry_out(Examine examine) { workers_->examine(examine.settle); }
 
-  void carry_out(protocol::Survey& survey) { workers_.survey(std::move(survey)); }
+  void carry_out(protocol::Survey& survey) { workers_->survey(std::move(survey)); }
   void carry_out(const protocol::Picture& picture) { control_.show(picture.lines); }
 
   void carry_out(const Print& print) {
-    if (config_.voice.value_or(0) == 0) console_.show(StandardStream::out, -1, "", print.text);
+    if (voice_ == 0) console_.show(StandardStream::out, -1, "", print.text);
   }
 
   void carry_out(AskToEnd ask) {
     state_ = "ending";
     control_.show({"there are no stacks: the job is ending"});
-    workers_.ask_to_end(ask.signal, ask.after_failure);
+    workers_->ask_to_end(ask.signal, ask.after_failure);
   }
-  void carry_out(Sweep sweep) { workers_.sweep(sweep.linger); }
+  void carry_out(Sweep sweep) {
+    network_check_.reset();
+    workers_->sweep(sweep.linger, sweep.is_last);
+  }
+
+  // Later, because the group that is to be replaced is the caller.
+  void carry_out(Renew /*renew*/) {
+    renewal_.after(0s, [this] {
+      state_ = "restarting";
+      workers_->finish_output();
+      open_worker_group();
+      ports_.renew();
+      Renewed renewed{ports_.store_port(meeting_.door()), ports_.probe_port()};
+      if (const std::optional<Cause>& fault = ports_.fault()) renewed.unfit = fault->summary;
+      if (workplace_.keeper.is_gone()) renewed.unfit = "its keeper process was killed";
+      handle(std::move(renewed));
+    });
+  }
+
+  void carry_out(protocol::Floor floor) {
+    constexpr int silent = 2;
+    const int otherwise = config_.voice == 1 ? 1 : silent;
+    if (config_.voice) voice_ = floor.is_yours ? 0 : otherwise;
+  }
 
   // Place 0 usually holds the server, and so never misses it.
   void carry_out(const Say& say) {
     systemd_.set_status(say.text);
     const int last_speaker = say.topic == Say::Topic::server ? 1 : 0;
-    if (say.topic != Say::Topic::node && config_.voice > last_speaker) return;
+    if (say.topic != Say::Topic::node && voice_ > last_speaker) return;
     console_.say(say.text);
     for (const std::string& line : say.details)
       console_.print("    " + printable(line, 2 * max_line_bytes) + "\n");
   }
 
   void carry_out(const Prepare& prepare) {
-    if (prepare.assignment.node_rank == 0) ports_.become_node_zero(meeting_.door());
+    ports_.begin_attempt(prepare.assignment.node_rank == 0, meeting_.door());
     NodeSetup setup = set_up_node(config_, gpus_, prepare.assignment);
     const bool has_gpus = !setup.plan.pins.empty();
-    for (const std::string& note : setup.notes) console_.say(note);
-    workers_.plan(std::move(setup.plan));
+    say_once(setup.notes);
+    workers_->plan(std::move(setup.plan));
     if (setup.fault) {
       handle(Faulted{std::move(*setup.fault)});
       return;
@@ -236,21 +276,22 @@ class Agent {
   }
 
   void on_checked(NetworkCheck::Result result) {
-    for (const std::string& note : result.notes) console_.say(note);
-    workers_.set_variables(result.variables);
+    say_once(result.notes);
+    workers_->set_variables(result.variables);
     handle(result.fault ? Event(Faulted{std::move(*result.fault)}) : Prepared{});
   }
 
   void carry_out(StartWorkers /*start*/) {
-    carry_out(Say{describe_start(config_, workers_.plan()), Say::Topic::job});
-    const protocol::Assignment& node = workers_.plan().assignment;
+    carry_out(Say{describe_start(config_, workers_->plan()), Say::Topic::job});
+    const protocol::Assignment& node = workers_->plan().assignment;
     const std::optional<int> reader = config_.output.stdin_rank;
     state_ = "running";
     if (tether_) console_.tell_launcher(tether::Started{node.world_size});
-    if (tether_ && reader >= node.first_rank && reader < node.first_rank + node.workers) {
+    if (tether_ && reader >= node.first_rank && reader < node.first_rank + node.workers &&
+        !std::exchange(reads_input_, true)) {
       tether_->ask_for_input();
     }
-    workers_.start();
+    workers_->start();
   }
 
   // The verdict comes after the workers' last lines. Meanwhile an embedded server stays for as
@@ -258,16 +299,16 @@ class Agent {
   void carry_out(const Finish& finish) {
     verdict_ = finish.verdict;
     network_check_.reset();
-    workers_.finish_output();
+    renewal_.cancel();
+    workers_->finish_output();
     const bool others_may_run = finish.verdict.succeeded() && !finish.is_shared;
     meeting_.close([this, until = Clock::now() + (others_may_run ? store_for_others : 0s)] {
       leave_store(until);
     });
     net::run_in_background(
         loop_, lifetime_,
-        [epilogue = epilogue_, ending = Ending{finish.verdict, finish.is_shared, status()}] {
-          return epilogue(ending);
-        },
+        [epilogue = epilogue_, ending = Ending{finish.verdict, finish.is_shared, status(),
+                                               voice_}] { return epilogue(ending); },
         [this, finish](const std::string& block) {
           if (tether_) console_.tell_launcher(tether::Ended{finish.verdict, finish.is_shared});
           console_.finish(block, tether_ || finish.verdict.succeeded(),
@@ -301,7 +342,8 @@ class Agent {
   Console console_{loop_};
   ServiceManager systemd_{loop_};
   JunkLog junk_{sayer()};
-  WorkerGroup workers_;
+  Workplace workplace_;
+  std::unique_ptr<WorkerGroup> workers_;
   MeetingPoint meeting_;
   NodePorts ports_;
   std::optional<NetworkCheck> network_check_;
@@ -314,6 +356,10 @@ class Agent {
                           [this] { ask_for_picture(); }}};
   std::time_t began_ = std::time(nullptr);
   std::string_view state_ = "starting";
+  int voice_ = config_.voice.value_or(0);
+  bool reads_input_ = false;
+  std::set<std::string> notes_said_;
+  net::Timer renewal_{loop_};
   net::Timer store_check_{loop_};
   net::Timer wake_{loop_};
   std::deque<Event> pending_;

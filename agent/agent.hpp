@@ -11,6 +11,7 @@ struct Ending {
   Verdict verdict;
   bool is_shared = false;  // otherwise this node reached it without the server
   tether::NodeStatus status;
+  int voice = 0;  // AgentConfig::voice, as it is by now
 };
 
 // Records an ending and words it for stderr. It runs off the event loop, and may block.

@@ -50,7 +50,8 @@ struct AgentConfig {
   Program program;
   std::string command_text;  // as it is shown
   std::string role = "default";
-  int max_restarts = 0;
+  protocol::RestartPolicy policy;
+  std::string preload;                // Python modules between commas
   std::string python_hook_directory;  // empty: no hook
   std::vector<int> stop_signals{SIGTERM, SIGINT, SIGHUP, SIGQUIT};
   std::string stop_signal_names = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
@@ -62,6 +63,8 @@ struct AgentConfig {
 
   std::vector<std::string> notes;  // to be said first
   std::optional<Cause> fault;      // why this node cannot run, for the other nodes to hear
+
+  bool may_restart() const { return protocol::may_restart(nodes, policy); }
 };
 
 }  // namespace ddprun

@@ -66,6 +66,8 @@ protocol::Join make_join(const AgentConfig& config, const VisibleGpus& gpus) {
                       .role = config.role,
                       .advertised_address = config.advertised_address,
                       .timeouts = config.timeouts,
+                      .policy = config.policy,
+                      .voice = config.may_restart() ? config.voice : std::nullopt,
                       .fault = config.fault};
   for (const VisibleGpu& gpu : gpus.gpus) join.gpus.push_back(printable(gpu.identity, 200));
   if (config.nodes.max > 1) join.addresses = outward_addresses();
@@ -129,13 +131,15 @@ std::string describe_start(const AgentConfig& config, const NodePlan& plan) {
   const std::string pinning = gpus.empty() ? "with no GPU assigned" : "on GPU " + join(gpus, ",");
   const std::string master = net::Endpoint{node.master_address, node.master_port}.text() +
                              (chose_interface ? " via " + gloo->second : "");
+  const std::string attempt = node.attempt == 0 ? "" : fmt::format("attempt {}: ", node.attempt);
   if (config.voice && node.node_count > 1) {
-    return fmt::format("{} nodes start {} ranks; {} has {} {}; master is {}", node.node_count,
-                       node.world_size, config.host, rank_list(ranks), pinning, master);
+    return attempt + fmt::format("{} nodes start {} ranks; {} has {} {}; master is {}",
+                                 node.node_count, node.world_size, config.host, rank_list(ranks),
+                                 pinning, master);
   }
-  return fmt::format("node {} of {} ({}) starts {} of {} {}; master is {}", node.node_rank,
-                     node.node_count, config.host, rank_list(ranks), node.world_size, pinning,
-                     master);
+  return attempt + fmt::format("node {} of {} ({}) starts {} of {} {}; master is {}",
+                               node.node_rank, node.node_count, config.host, rank_list(ranks),
+                               node.world_size, pinning, master);
 }
 
 }  // namespace ddprun

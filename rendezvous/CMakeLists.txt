@@ -17,12 +17,15 @@ add_library(ddprun_rendezvous STATIC
   coordinator/board.cpp
   coordinator/coordinator.cpp
   coordinator/coordinator_joining.cpp
+  coordinator/coordinator_restarting.cpp
   coordinator/coordinator_resuming.cpp
+  coordinator/coordinator_running.cpp
   coordinator/coordinator_watching.cpp
   coordinator/gpu_shares.cpp
   coordinator/hub.cpp
   coordinator/inquest.cpp
   coordinator/lobby.cpp
+  coordinator/recovery.cpp
   net/address.cpp
   net/event_loop.cpp
   net/interfaces.cpp
@@ -43,6 +46,7 @@ add_library(ddprun_rendezvous STATIC
   store/store.cpp
   verdict/causes.cpp
   verdict/error_texts.cpp
+  verdict/history.cpp
   verdict/judge.cpp
   verdict/wording.cpp)
 ddprun_expose_headers(ddprun_rendezvous rendezvous)

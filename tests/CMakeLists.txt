@@ -40,8 +40,10 @@ target_compile_options(unit_tests PRIVATE -O0)
 ddprun_add_test(simulation
   simulation/cluster.cpp
   simulation/fake_workers.cpp
+  simulation/recovery_test.cpp
   simulation/scenario.cpp
-  simulation/simulation_test.cpp)
+  simulation/simulation_test.cpp
+  simulation/wiring.cpp)
 
 include(stand_ins/StandIns.cmake)
 

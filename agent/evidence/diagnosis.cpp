@@ -190,6 +190,7 @@ class Diagnosis {
     report_.summary = summary.substr(0, summary.find('\n'));
     report_.exit_code = error.exit_code;
     report_.advice = error.advice.empty() && row != nullptr ? row->advice : error.advice;
+    report_.is_hardware = row != nullptr && row->is_hardware;
     if (node_.oom_kill && contains(summary, "is killed by signal: Killed"))
       out_of_memory(*node_.oom_kill);
   }
@@ -320,6 +321,7 @@ class Diagnosis {
         report_.finding = finding_for(row).value_or(report_.finding);
         report_.summary = report_.predicate + ": " + *known;
         report_.advice = row->advice;
+        report_.is_hardware = row->is_hardware;
         return;
       }
       if (tail == &worker_.err) report_.summary += ": " + tail->lines.back();
@@ -363,6 +365,7 @@ class Diagnosis {
       report_.evidence.push_back(fault.text);
       if (!fault.is_fatal) continue;
       report_.advice = "the GPU is faulty: take the node out of service, and see dmesg there";
+      report_.is_hardware = true;
       const Finding finding = report_.finding;
       if (finding != Finding::running && finding != Finding::ambiguous && !is_victim(finding))
         continue;

@@ -24,6 +24,10 @@ struct Received {
 struct Faulted {  // the agent itself cannot go on
   Cause cause;
 };
+struct Abandoned {  // by its launcher; the node takes no part in another attempt
+  Cause cause;
+  bool ends_job = false;
+};
 struct Prepared {};
 struct StopSignal {
   int signal = 0;
@@ -45,19 +49,25 @@ struct WorkersGone {};
 struct Swept {
   std::vector<std::string> survivors;
 };
+struct Renewed {
+  int store_port = 0;
+  int probe_port = 0;
+  std::string unfit;  // why no more workers can be started
+};
 struct Observed {  // for the server, while the job is undecided
   protocol::Message message;
 };
 struct Tick {};
 
 // Postings, lookups and conclusions are those of this node's workers.
-using Event =
-    std::variant<Connected, Disconnected, Received, Faulted, Prepared, StopSignal, UserSignal,
-                 WorkerFailed, WorkerFinished, WorkerChanged, Examined, WorkersGone, Swept,
-                 Observed, Tick, protocol::Posting, protocol::Lookup, protocol::Conclusion>;
+using Event = std::variant<Connected, Disconnected, Received, Faulted, Abandoned, Prepared,
+                           StopSignal, UserSignal, WorkerFailed, WorkerFinished, WorkerChanged,
+                           Examined, WorkersGone, Swept, Renewed, Observed, Tick, protocol::Posting,
+                           protocol::Lookup, protocol::Conclusion>;
 
 struct Send {
   protocol::Message message;
+  int attempt = 0;
 };
 struct Redial {};
 struct Prepare {  // answered by Prepared or Faulted
@@ -79,7 +89,9 @@ struct AskToEnd {  // answered by WorkersGone
 };
 struct Sweep {        // answered by Swept
   Duration linger{};  // how long leftover processes get to exit by themselves
+  bool is_last = true;
 };
+struct Renew {};  // for another attempt; answered by Renewed
 struct Say {
   enum class Topic {
     node,
@@ -99,8 +111,8 @@ struct Finish {
   bool is_shared = false;  // it came from the server
 };
 
-using Action =
-    std::variant<Send, Redial, Prepare, StartWorkers, Deliver, ForwardSignal, Examine, AskToEnd,
-                 Sweep, Say, Print, Finish, protocol::Survey, protocol::Picture>;
+using Action = std::variant<Send, Redial, Prepare, StartWorkers, Deliver, ForwardSignal, Examine,
+                            AskToEnd, Sweep, Renew, Say, Print, Finish, protocol::Floor,
+                            protocol::Survey, protocol::Picture>;
 
 }  // namespace ddprun::lifecycle

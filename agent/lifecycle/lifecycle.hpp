@@ -13,6 +13,8 @@ namespace ddprun {
 // One agent, from joining to its exit. It does no I/O and reads no clock.
 //
 //   joining -> running -> gathering -> ending -> sweeping -> finished
+//      ^                                            |
+//      +----------------- renewing <----------------+
 //
 // A verdict leads from any of the first three to the end. It comes from the server, or is reached
 // here when the server cannot be.
@@ -28,13 +30,36 @@ class Lifecycle {
   // When it wants a Tick.
   TimePoint next_wake() const;
 
- private:
-  enum class Phase { joining, running, gathering, ending, sweeping, finished };
+  // Empty until the job has started.
+  const std::string& run() const { return join_.run; }
+  bool is_spare() const { return has_started() && !standing_; }
 
-  void on(lifecycle::Connected& connected);
-  void on(lifecycle::Disconnected& disconnected);
+ private:
+  enum class Phase { joining, running, gathering, ending, sweeping, renewing, finished };
+
+  struct Attempt {
+    protocol::Assignment assignment;
+    bool awaits_start = false;
+    std::vector<protocol::Posting> postings;
+    std::set<protocol::Lookup> open_lookups;
+    std::vector<int> finished_ranks;
+    TimePoint report_finished = never;
+    TimePoint all_finished_at = never;
+
+    TimePoint delayed_alarm = never;
+    bool has_failed = false;
+    bool settling = false;
+    std::optional<std::vector<WorkerReport>> evidence;
+    TimePoint examined_at;
+    std::optional<Cause> fault;
+
+    std::optional<protocol::Restart> to_announce;  // after the workers' last lines
+  };
+
+  // Supervising: in lifecycle.cpp.
   void on(lifecycle::Received& received);
   void on(lifecycle::Faulted& faulted);
+  void on(lifecycle::Abandoned& abandoned);
   void on(lifecycle::Prepared prepared);
   void on(lifecycle::StopSignal stop);
   void on(lifecycle::UserSignal user);
@@ -42,48 +67,65 @@ class Lifecycle {
   void on(lifecycle::WorkerFinished finished);
   void on(lifecycle::WorkerChanged changed);
   void on(lifecycle::Examined& examined);
-  void on(lifecycle::WorkersGone gone);
-  void on(const lifecycle::Swept& swept);
   void on(lifecycle::Tick /*tick*/) {}
   void on(protocol::Posting& posting);
   void on(protocol::Lookup& lookup);
   void on(protocol::Conclusion& conclusion);
   void on(lifecycle::Observed& observed);
   void on(protocol::Notice& notice);
-
-  void prepare(protocol::Assignment assignment);
+  void on(protocol::Assignment& assignment);
+  void on_start(Duration after_silence);
   void raise_alarm(bool settle);
   void gather(bool settle);
+  void check_deadlines();
+
+  // The server, and doing without it: in lifecycle_link.cpp.
+  void on(lifecycle::Connected& connected);
+  void on(lifecycle::Disconnected& disconnected);
+  void on(protocol::Waiting& waiting);
   void repeat_state();
   void set_status(std::string status);
-
-  void check_deadlines();
-  void give_up_joining();
-  void decide_alone(NodeFile::Status server_status, std::string how);
+  void say_status();
   TimePoint join_deadline() const;
   TimePoint server_lost_at() const;
   TimePoint silence_warning_at() const;
   TimePoint finish_alone_at() const;
   void check_server();
+  void on_server_lost();
+  void give_up_joining();
+  Verdict judge_alone(NodeFile::Status server_status, std::string how) const;
+  void conclude_alone(Verdict verdict, bool server_may_return);
 
-  void conclude_alone(Verdict verdict);
+  // The end of an attempt: in lifecycle_ending.cpp.
+  void on(lifecycle::WorkersGone gone);
+  void on(const lifecycle::Swept& swept);
+  void on(lifecycle::Renewed& renewed);
+  void on(protocol::Restart& restart);
+  void announce(const protocol::Restart& restart);
   void conclude(Verdict verdict);
+  void ask_to_end(int signal, bool after_failure);
+  void check_teardown();
   void sweep(Duration linger);
   void finish();
 
   void send(protocol::Message message);
+  void send_cleared() { send(protocol::Cleared{join_.store_port, join_.probe_port, join_.unfit}); }
   void say(std::string text, lifecycle::Say::Topic topic = {}) {
     actions_.emplace_back(lifecycle::Say{std::move(text), topic});
   }
-  // A server that stands alone may be away for any time.
-  bool outlives_server() const { return is_supervising() && !assignment_.server_node; }
+  bool is_due(TimePoint& deadline) const;
+  bool has_started() const { return !join_.run.empty(); }
   bool is_supervising() const { return phase_ == Phase::running || phase_ == Phase::gathering; }
+  // A server that stands alone may be away for any time.
+  bool outlives_server() const { return has_started() && !server_node_; }
 
   protocol::Join join_;
   std::string server_name_;
+  Duration alarm_delay_;
   Phase phase_ = Phase::joining;
   TimePoint now_;
-  TimePoint began_;  // joining, and later running
+  TimePoint waiting_since_;  // for the next attempt
+  TimePoint began_;          // running
   std::vector<lifecycle::Action> actions_;
 
   bool connected_ = false;
@@ -93,33 +135,26 @@ class Lifecycle {
   bool warned_of_silence_ = false;
   std::string link_trouble_ = "no answer";
   TimePoint next_heartbeat_ = never;
+  std::optional<protocol::Peer> server_node_;
+  // It has ended its workers without the server, and this is its verdict unless that comes back.
+  std::optional<Verdict> own_verdict_;
 
   std::string status_;
   TimePoint next_status_ = never;
   TimePoint last_status_;
 
-  protocol::Assignment assignment_;
-  bool awaits_start_ = false;
-  std::vector<protocol::Posting> postings_;
-  std::set<protocol::Lookup> open_lookups_;
-  std::vector<int> finished_ranks_;
-  TimePoint report_finished_ = never;
-  TimePoint all_finished_at_ = never;
+  std::optional<protocol::Standing> standing_;
+  Attempt attempt_;
 
-  Duration alarm_delay_;
-  TimePoint delayed_alarm_ = never;
-  bool settling_ = false;
-  std::optional<std::vector<WorkerReport>> evidence_;
-  TimePoint examined_at_;
   std::optional<StopRequest> stop_;
+  std::optional<lifecycle::Abandoned> abandoned_;
   std::optional<TimePoint> first_interrupt_;
   bool kill_requested_ = false;
-  std::optional<Cause> fault_;
   TimePoint verdict_due_ = never;
 
-  Verdict verdict_;
+  std::optional<Verdict> verdict_;  // the last word
   bool verdict_is_shared_ = false;
-  Duration grace_{};
+  bool ends_after_failure_ = false;
   TimePoint phase_deadline_ = never;
   TimePoint explain_wait_ = never;
 };

@@ -23,17 +23,23 @@ class NodePorts {
 
   bool store_is_in_use() const { return store_ && store_->has_clients(); }
 
-  // Serves the store, or frees its port for rank 0.
-  void become_node_zero(FrontDoor* endpoint_door);
+  // Node 0 serves an empty store, or frees its port for rank 0.
+  void begin_attempt(bool is_node_zero, FrontDoor* endpoint_door);
+
+  // Opens new ports, on which no worker of the last attempt can come knocking. Its store stays
+  // until the next begins, since other nodes may still be ending.
+  void renew();
 
  private:
   FrontDoor* store_door(FrontDoor* endpoint_door) const;
 
+  net::EventLoop& loop_;
   const AgentConfig& config_;
   JunkLog& junk_;
   Complain complain_;
   std::optional<Cause> fault_;
   std::unique_ptr<FrontDoor> own_door_;
+  std::unique_ptr<FrontDoor> retired_door_;
   std::unique_ptr<net::Listener> kept_for_worker_;
   std::optional<StoreServer> store_;
 };

@@ -39,14 +39,19 @@ std::shared_ptr<Destination> create(const fs::path& path) {
   return std::make_shared<Destination>(std::move(file), path);
 }
 
-void create_layout(LogFiles& logs, const OutputOptions& options, const std::string& job_id) {
+std::string create_job_directory(const OutputOptions& options, const std::string& job_id) {
   const fs::path root = options.log_dir.empty() ? fs::path(make_temporary_directory("ddprun-logs-"))
                                                 : fs::absolute(options.log_dir);
   fs::create_directories(root);
-  logs.directory = root / (as_file_name(job_id) + "_XXXXXX");
-  if (mkdtemp(logs.directory.data()) == nullptr) throw_errno(root);
+  std::string directory = root / (as_file_name(job_id) + "_XXXXXX");
+  if (mkdtemp(directory.data()) == nullptr) throw_errno(root);
+  return directory;
+}
 
-  const fs::path attempt = fs::path(logs.directory) / "attempt_0";
+void create_layout(LogFiles& logs, const OutputOptions& options, const LogRequest& request) {
+  logs.directory =
+      request.directory.empty() ? create_job_directory(options, request.job_id) : request.directory;
+  const fs::path attempt = fs::path(logs.directory) / fmt::format("attempt_{}", request.attempt);
   for (int local_rank = 0; local_rank < std::ssize(logs.workers); ++local_rank) {
     const fs::path directory = attempt / std::to_string(local_rank);
     fs::create_directories(directory);
@@ -64,19 +69,18 @@ void create_layout(LogFiles& logs, const OutputOptions& options, const std::stri
 
 }  // namespace
 
-LogFiles open_log_files(const OutputOptions& options, const std::string& job_id, int workers,
-                        const std::string& scratch_directory) {
-  LogFiles logs{.workers = std::vector<LogFiles::OfWorker>(workers)};
+LogFiles open_log_files(const OutputOptions& options, const LogRequest& request) {
+  LogFiles logs{.workers = std::vector<LogFiles::OfWorker>(request.workers)};
   if (options.keeps_logs()) {
     try {
-      create_layout(logs, options, job_id);
+      create_layout(logs, options, request);
     } catch (const fs::filesystem_error& error) {
       logs.error = fmt::format("{}: {}", error.path1().native(), error.code().message());
     }
-  } else if (!options.discards_logs() && !scratch_directory.empty()) {
-    for (int local_rank = 0; local_rank < workers; ++local_rank) {
+  } else if (!options.discards_logs() && !request.scratch_directory.empty()) {
+    for (int local_rank = 0; local_rank < request.workers; ++local_rank) {
       logs.workers[local_rank].error_file =
-          fmt::format("{}/{}.error.json", scratch_directory, local_rank);
+          fmt::format("{}/{}.error.json", request.scratch_directory, local_rank);
     }
   }
   return logs;

@@ -25,10 +25,17 @@ struct LogFiles {
   std::string error;  // if set, the rest is incomplete
 };
 
-// Creates torchrun's layout, <log dir>/<job id>_<random>/attempt_0/<local rank>/. Without logs,
+struct LogRequest {
+  std::string job_id;
+  int attempt = 0;
+  int workers = 0;
+  std::string directory;  // that an earlier attempt made
+  std::string scratch_directory;
+};
+
+// Creates torchrun's layout, <log dir>/<job id>_<random>/attempt_<n>/<local rank>/. Without logs,
 // only the error files are named, in the scratch directory. May block.
-LogFiles open_log_files(const OutputOptions& options, const std::string& job_id, int workers,
-                        const std::string& scratch_directory);
+LogFiles open_log_files(const OutputOptions& options, const LogRequest& request);
 
 // A new private directory in $TMPDIR, /tmp or /dev/shm; empty if none of them can be written.
 std::string make_temporary_directory(const std::string& prefix);

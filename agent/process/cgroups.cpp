@@ -74,6 +74,11 @@ JobCgroup::JobCgroup(const CgroupPath& own) {
   entrance_.reset(open((directory + "/cgroup.procs").c_str(), O_WRONLY | O_CLOEXEC));
 }
 
+void JobCgroup::take_in(int pid) const {
+  const std::string text = std::to_string(pid);
+  if (entrance_) std::ignore = write(entrance_.get(), text.data(), text.size());
+}
+
 void JobCgroup::kill_all() const {
   if (directory_.empty()) return;
   const UniqueFd kill(open((directory_ + "/cgroup.kill").c_str(), O_WRONLY | O_CLOEXEC));

@@ -30,6 +30,7 @@ class JobCgroup {
   // Writing "0" to this moves the writer in; negative if there is no cgroup.
   int entrance() const { return entrance_.get(); }
 
+  void take_in(int pid) const;
   void kill_all() const;
   void remove() const;
 

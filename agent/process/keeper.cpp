@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <filesystem>
 #include <system_error>
+#include <utility>
 
 #include "agent/process/keeper_main.hpp"
 #include "agent/process/proc_fs.hpp"
@@ -52,7 +53,7 @@ Keeper::~Keeper() {
 void Keeper::attach(net::EventLoop& loop, Handlers handlers) {
   loop_ = &loop;
   handlers_ = std::move(handlers);
-  watch_.emplace(loop, channel_.get(), [this] { read_now(); });
+  if (!watch_ && !is_gone_) watch_.emplace(loop, channel_.get(), [this] { read_now(); });
 }
 
 void Keeper::spawn(int worker, Command command, std::array<UniqueFd, 3> standard_streams) {
@@ -75,13 +76,19 @@ void Keeper::send_orders() {
   }
 }
 
-void Keeper::sweep(Duration linger) {
+void Keeper::stand_by(int worker, const Command& command) {
+  if (const UniqueFd file = store_command(command))
+    send_packet(channel_.get(), {.kind = Kind::stand_by, .worker = worker}, {file.get()});
+}
+
+void Keeper::sweep(Duration linger, bool is_last) {
   orders_.clear();
+  is_last_sweep_ = is_last;
   sweep_requested_ = true;
   if (is_gone_) {
     sweep_in_its_place();
   } else {
-    send_packet(channel_.get(), {.kind = Kind::sweep, .linger = linger});
+    send_packet(channel_.get(), {.kind = is_last ? Kind::sweep : Kind::clear, .linger = linger});
   }
 }
 
@@ -118,11 +125,15 @@ void Keeper::handle(ReceivedPacket& received) {
     case Kind::signalled: handlers_.on_signalled(packet.status); break;
     case Kind::survivor: survivors_.emplace_back(packet.text.data()); break;
     case Kind::swept:
-      is_gone_ = true;
-      watch_.reset();
-      handlers_.on_swept(survivors_);
+      sweep_requested_ = false;
+      is_gone_ = is_last_sweep_;
+      if (is_gone_) watch_.reset();
+      handlers_.on_swept(std::exchange(survivors_, {}));
       break;
+    case Kind::standby_lost: handlers_.on_standby_lost(packet.worker, packet.text.data()); break;
     case Kind::spawn:
+    case Kind::stand_by:
+    case Kind::clear:
     case Kind::sweep: break;
   }
   send_orders();
@@ -138,7 +149,7 @@ void Keeper::sweep_in_its_place() {
         if (!scratch.empty()) std::filesystem::remove_all(scratch, ignored);
         return survivors;
       },
-      handlers_.on_swept);
+      [this](std::vector<std::string> survivors) { handlers_.on_swept(std::move(survivors)); });
 }
 
 }  // namespace ddprun

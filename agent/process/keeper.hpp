@@ -23,6 +23,7 @@ class Keeper {
     std::function<void(int worker, int error)> on_not_spawned;
     std::function<void(int worker, int wait_status, TimePoint at)> on_exited;
     std::function<void(int signal)> on_signalled;
+    std::function<void(int worker, const std::string& last_words)> on_standby_lost;
     std::function<void(std::vector<std::string> survivors)> on_swept;
     std::function<void()> on_lost;
   };
@@ -34,17 +35,22 @@ class Keeper {
   Keeper& operator=(const Keeper&) = delete;
   ~Keeper();
 
+  // Replaces the earlier handlers.
   void attach(net::EventLoop& loop, Handlers handlers);
 
   void spawn(int worker, Command command, std::array<UniqueFd, 3> standard_streams);
 
-  // Ends everything that the workers started, and then the keeper.
-  void sweep(Duration linger);
+  // A process that a later `spawn` of that worker takes over, if it is ready by then.
+  void stand_by(int worker, const Command& command);
+
+  // Ends everything that the workers started. The last sweep ends the keeper too.
+  void sweep(Duration linger, bool is_last);
 
   // Delivers the packets that have arrived, without waiting for the loop.
   void read_now();
 
   int pid() const { return pid_; }
+  bool is_gone() const { return is_gone_; }
 
  private:
   struct Order {
@@ -67,6 +73,7 @@ class Keeper {
   std::deque<Order> orders_;
   int unanswered_orders_ = 0;
   bool sweep_requested_ = false;
+  bool is_last_sweep_ = false;
   bool is_gone_ = false;
   std::vector<std::string> survivors_;
   net::Lifetime lifetime_;

@@ -14,12 +14,15 @@ namespace ddprun {
 
 struct KeeperPacket {
   enum class Kind {
-    spawn,    // with the descriptors of a Command and of the three standard streams
-    sweep,    // the keeper exits after it
+    spawn,     // with the descriptors of a Command and of the three standard streams
+    stand_by,  // with the descriptor of a Command
+    clear,     // a sweep that spares the standbys and the keeper
+    sweep,
     spawned,  // with a pidfd
     not_spawned,
     exited,
-    signalled,  // the keeper itself, which takes no notice
+    signalled,     // the keeper itself, which takes no notice
+    standby_lost,  // with its last words, if it could not get ready
     survivor,
     swept,
   };
@@ -30,7 +33,12 @@ struct KeeperPacket {
   int status = 0;  // a wait status, an errno or a signal
   TimePoint at;
   Duration linger{};
-  std::array<char, 96> text{};
+  std::array<char, 256> text{};
+
+  KeeperPacket& saying(std::string_view words) {
+    words.copy(text.data(), text.size() - 1);
+    return *this;
+  }
 };
 
 struct ReceivedPacket {

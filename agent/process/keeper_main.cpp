@@ -19,6 +19,7 @@
 #include "agent/process/proc_fs.hpp"
 #include "agent/process/process_handle.hpp"
 #include "agent/process/spawn.hpp"
+#include "agent/process/standbys.hpp"
 #include "agent/process/sweep.hpp"
 #include "rendezvous/protocol/blocked_signals.hpp"
 
@@ -27,19 +28,19 @@ namespace {
 
 using Kind = KeeperPacket::Kind;
 
-constexpr int channel = 3;
+constexpr int to_agent = 3;
 
 // Leaves stderr and the channel. Workers thus inherit nothing that ddprun happened to be given.
 void keep_only(int given_channel) {
-  dup2(given_channel, channel);
-  fcntl(channel, F_SETFD, FD_CLOEXEC);
+  dup2(given_channel, to_agent);
+  fcntl(to_agent, F_SETFD, FD_CLOEXEC);
   if (const int nowhere = open("/dev/null", O_RDWR); nowhere >= 0) {
     for (const int fd : {STDIN_FILENO, STDOUT_FILENO}) dup2(nowhere, fd);
   }
 
-  if (close_descriptors_from(channel + 1)) return;
+  if (close_descriptors_from(to_agent + 1)) return;
   constexpr int most_inherited = 4096;
-  for (int fd = channel + 1; fd < most_inherited; ++fd) close(fd);
+  for (int fd = to_agent + 1; fd < most_inherited; ++fd) close(fd);
 }
 
 // `pkill -f` goes by the command line, which is in our memory and begins with this name.
@@ -76,36 +77,51 @@ class KeeperProcess {
 
   void serve() {
     while (true) {
-      std::array<pollfd, 2> sources{{{channel, POLLIN, 0}, {signals_.get(), POLLIN, 0}}};
+      std::array<pollfd, 2> sources{{{to_agent, POLLIN, 0}, {signals_.get(), POLLIN, 0}}};
       poll(sources.data(), sources.size(), -1);
       if (sources[1].revents != 0) report_signals_and_exits();
 
       ReceivedPacket received;
-      const ChannelState state = receive_packet(channel, received);
+      const ChannelState state = receive_packet(to_agent, received);
       if (state == ChannelState::closed) break;
       if (state == ChannelState::empty) continue;
-      if (received.packet.kind == Kind::sweep) {
-        finish(received.packet.linger);
+      const KeeperPacket& packet = received.packet;
+      if (packet.kind == Kind::sweep) {
+        report_sweep(clean_up(packet.linger));
         return;
       }
-      start_worker(received.packet.worker, received.fds);
+      if (packet.kind == Kind::clear) report_sweep(clear(packet.linger));
+      if (packet.kind == Kind::spawn) start_worker(packet.worker, received.fds);
+      if (packet.kind == Kind::stand_by) start_standby(packet.worker, received.fds);
     }
     outlive_agent();
   }
 
  private:
+  Spawned release_or_spawn(int worker, const std::vector<UniqueFd>& fds) {
+    if (fds.size() != 4) return {.error = EMFILE};
+    const Command command = load_command(fds[0].get());
+    if (const int pid = standbys_.release(worker, command, fds); pid != 0) {
+      cgroup_.take_in(pid);
+      return {.pid = pid};
+    }
+    return spawn(command, {fds[1].get(), fds[2].get(), fds[3].get()}, {cgroup_.entrance()});
+  }
+
+  void start_standby(int worker, const std::vector<UniqueFd>& fds) {
+    if (fds.empty() || !standbys_.prepare(worker, load_command(fds[0].get())))
+      send_packet(to_agent, {.kind = Kind::standby_lost, .worker = worker});
+  }
+
   void start_worker(int worker, const std::vector<UniqueFd>& fds) {
-    const Spawned spawned =
-        fds.size() != 4 ? Spawned{.error = EMFILE}
-                        : spawn(load_command(fds[0].get()),
-                                {fds[1].get(), fds[2].get(), fds[3].get()}, {cgroup_.entrance()});
+    const Spawned spawned = release_or_spawn(worker, fds);
     if (spawned.error != 0) {
-      send_packet(channel, {.kind = Kind::not_spawned, .worker = worker, .status = spawned.error});
+      send_packet(to_agent, {.kind = Kind::not_spawned, .worker = worker, .status = spawned.error});
       return;
     }
     workers_[spawned.pid] = worker;
     const ProcessHandle handle = ProcessHandle::open(spawned.pid);
-    send_packet(channel, {.kind = Kind::spawned, .worker = worker, .pid = spawned.pid},
+    send_packet(to_agent, {.kind = Kind::spawned, .worker = worker, .pid = spawned.pid},
                 handle.fd() < 0 ? std::vector<int>() : std::vector{handle.fd()});
   }
 
@@ -114,34 +130,51 @@ class KeeperProcess {
     while (read(signals_.get(), &taken, sizeof(taken)) > 0) {
       const int signal = static_cast<int>(taken.ssi_signo);
       if (signal == SIGCHLD || signal == SIGCONT) continue;
-      send_packet(channel, {.kind = Kind::signalled, .status = signal});
+      send_packet(to_agent, {.kind = Kind::signalled, .status = signal});
     }
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0;) {
+      if (const std::optional<Standbys::Loss> loss = standbys_.on_exit(pid)) {
+        send_packet(to_agent,
+                    KeeperPacket{.kind = Kind::standby_lost, .worker = loss->worker}.saying(
+                        loss->last_words));
+      }
       const auto worker = workers_.extract(pid);
       if (worker.empty()) continue;
       send_packet(
-          channel,
+          to_agent,
           {.kind = Kind::exited, .worker = worker.mapped(), .status = status, .at = Clock::now()});
     }
   }
 
+  std::vector<std::string> sweep(Duration linger, std::vector<int> spared) {
+    workers_.clear();
+    return sweep_descendants({linger, std::move(spared), [this] { cgroup_.kill_all(); }});
+  }
+
+  // The next attempt's files have the same names.
+  std::vector<std::string> clear(Duration linger) {
+    auto survivors = sweep(linger, standbys_.living());
+    standbys_.living();
+    std::error_code ignored;
+    for (const auto& file : std::filesystem::directory_iterator(scratch_directory_, ignored))
+      std::filesystem::remove_all(file, ignored);
+    return survivors;
+  }
+
   std::vector<std::string> clean_up(Duration linger) {
-    auto survivors =
-        sweep_descendants({.linger = linger, .kill_all = [this] { cgroup_.kill_all(); }});
+    for (const int standby : standbys_.living()) kill(standby, SIGKILL);
+    auto survivors = sweep(linger, {});
     cgroup_.remove();
     std::error_code ignored;
     if (!scratch_directory_.empty()) std::filesystem::remove_all(scratch_directory_, ignored);
     return survivors;
   }
 
-  void finish(Duration linger) {
-    for (const std::string& survivor : clean_up(linger)) {
-      KeeperPacket packet{.kind = Kind::survivor};
-      survivor.copy(packet.text.data(), packet.text.size() - 1);
-      send_packet(channel, packet);
-    }
-    send_packet(channel, {.kind = Kind::swept});
+  static void report_sweep(const std::vector<std::string>& survivors) {
+    for (const std::string& survivor : survivors)
+      send_packet(to_agent, KeeperPacket{.kind = Kind::survivor}.saying(survivor));
+    send_packet(to_agent, {.kind = Kind::swept});
   }
 
   void outlive_agent() {
@@ -158,6 +191,7 @@ class KeeperProcess {
   JobCgroup cgroup_;
   std::string scratch_directory_;
   std::map<pid_t, int> workers_;
+  Standbys standbys_;
 };
 
 }  // namespace

@@ -7,27 +7,44 @@ import os
 import sys
 
 _directory = os.path.dirname(os.path.abspath(__file__))
+_preload = os.environ.pop("DDPRUN_PRELOAD", None)
 
-try:
-    if sys.hexversion >= 0x03090000:
-        import _ddprun_hook
 
-        _ddprun_hook.install()
-except Exception:  # The worker must run whatever happens to the hook.
-    pass
+def _install():
+    # type: () -> None
+    try:
+        if sys.hexversion >= 0x03090000:
+            import _ddprun_hook
 
-# The worker and its children see the environment as it would be without the hook.
-os.environ.pop("DDPRUN_CRASH_FILE", None)
-sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _directory]
-_rest = [
-    entry
-    for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    if os.path.abspath(entry) != _directory
-]
-if _rest:
-    os.environ["PYTHONPATH"] = os.pathsep.join(_rest)
-else:
-    os.environ.pop("PYTHONPATH", None)
+            _ddprun_hook.install()
+    except Exception:  # The worker must run whatever happens to the hook.
+        pass
+
+    # The worker and its children see the environment as it would be without the hook.
+    os.environ.pop("DDPRUN_CRASH_FILE", None)
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _directory]
+    entries = os.environ["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in os.environ else []
+    rest = [entry for entry in entries if os.path.abspath(entry) != _directory]
+    if rest:
+        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
+    else:
+        os.environ.pop("PYTHONPATH", None)
+
+
+def _stand_by(modules):
+    # type: (str) -> None
+    """Returns as a worker, or not at all: Python would go on to run the program."""
+    try:
+        from _ddprun_hook import standby
+
+        standby.wait(modules.split(","))
+    except BaseException:
+        os._exit(1)
+    _install()
+
+
+# A standby has no rank yet, so for it this only tidies up.
+_install()
 
 # The import system looks this name up again afterwards, and takes whichever module it finds.
 _this_module = sys.modules.pop("sitecustomize")
@@ -38,3 +55,5 @@ except ImportError as error:
         raise
 finally:
     sys.modules.setdefault("sitecustomize", _this_module)
+    if _preload is not None:
+        _stand_by(_preload)

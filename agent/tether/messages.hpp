@@ -90,7 +90,7 @@ struct NodeStatus {
   int node_rank = 0;
   int nodes = 0;
   int world_size = 0;
-  std::string state;  // "starting", "running" or "ending"
+  std::string state;  // "starting", "running", "ending", "restarting" or "spare"
   std::string command;
   std::int64_t began = 0;  // seconds since 1970, only to be shown
   std::vector<RankStatus> ranks;

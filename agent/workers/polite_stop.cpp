@@ -11,7 +11,7 @@ namespace ddprun {
 namespace {
 
 // Only a training process that outlives its wrapper has to be polled for.
-constexpr Duration poll_interval = 20ms;
+constexpr Duration outliver_poll = 20ms;
 // How long a wrapper has to exit by itself once its program is gone.
 constexpr Duration wrapper_time = 200ms;
 
@@ -38,7 +38,7 @@ void PoliteStop::check() {
   if (all_gone) {
     std::exchange(on_all_gone_, nullptr)();
   } else {
-    poll_.after(poll_interval, [this] { check(); });
+    poll_.after(outliver_poll, [this] { check(); });
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <string_view>
 
 #include "agent/process/tool.hpp"
@@ -24,8 +26,9 @@ void add_torchrun_variables(Environment& environment, const AgentConfig& config,
   set("ROLE_RANK", node.role_first_rank + place.local_rank);
   set("ROLE_WORLD_SIZE", node.role_world_size);
   set("MASTER_PORT", node.master_port);
-  set("TORCHELASTIC_RESTART_COUNT", 0);
-  set("TORCHELASTIC_MAX_RESTARTS", config.max_restarts);
+  set("TORCHELASTIC_RESTART_COUNT", node.restarts);
+  set("TORCHELASTIC_MAX_RESTARTS", config.policy.max_restarts);
+  set("DDPRUN_ATTEMPT", node.attempt);
   environment["ROLE_NAME"] = config.role;
   environment["MASTER_ADDR"] = node.master_address;
   environment["TORCHELASTIC_RUN_ID"] = config.meeting.job_id;
@@ -103,6 +106,24 @@ Command worker_command(const AgentConfig& config, const protocol::Assignment& as
   for (const auto& [name, value] : environment)
     command.environment.push_back((name + "=").append(value));
   return command;
+}
+
+// A module that reads one of these as it is imported had better fail than be wrong.
+Command standby_command(Command worker, const std::string& modules) {
+  constexpr std::array<std::string_view, 9> of_an_attempt{"RANK=",
+                                                          "WORLD_SIZE=",
+                                                          "GROUP_",
+                                                          "ROLE_RANK=",
+                                                          "ROLE_WORLD_SIZE=",
+                                                          "MASTER_",
+                                                          "TORCHELASTIC_RESTART_COUNT=",
+                                                          "DDPRUN_ATTEMPT=",
+                                                          "DDPRUN_AGENT_SOCKET="};
+  std::erase_if(worker.environment, [&](const std::string& entry) {
+    return std::ranges::any_of(of_an_attempt, [&](auto name) { return entry.starts_with(name); });
+  });
+  worker.environment.push_back("DDPRUN_PRELOAD=" + modules);
+  return worker;
 }
 
 }  // namespace ddprun

@@ -25,4 +25,7 @@ struct WorkerPlace {
 Command worker_command(const AgentConfig& config, const protocol::Assignment& assignment,
                        const WorkerPlace& place, Environment environment);
 
+// The same, for a process that imports these modules and then waits for its attempt.
+Command standby_command(Command worker, const std::string& modules);
+
 }  // namespace ddprun

@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <system_error>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -27,16 +28,15 @@ bool is_isolated_crash(const ExitStatus& exit) {
 }  // namespace
 
 WorkerGroup::WorkerGroup(net::EventLoop& loop, Console& console, const AgentConfig& config,
-                         const std::string& token, EmitEvent emit)
+                         Workplace& workplace, EmitEvent emit)
     : loop_(loop),
       console_(console),
       config_(config),
       emit_(std::move(emit)),
-      cgroups_(own_cgroups()),
-      scratch_directory_(make_temporary_directory("ddprun-")),
-      keeper_(cgroups_.unified, scratch_directory_),
-      socket_(loop, "ddprun-" + token, workers_, emit_),
-      examiner_(loop, workers_, cgroups_,
+      workplace_(workplace),
+      keeper_(workplace.keeper),
+      socket_(loop, workplace.socket_name, workers_, emit_),
+      examiner_(loop, workers_, workplace.cgroups,
                 {.catch_up =
                      [this] {
                        keeper_.read_now();
@@ -57,6 +57,8 @@ WorkerGroup::WorkerGroup(net::EventLoop& loop, Console& console, const AgentConf
        .on_exited = [this](int local_rank, int status,
                            TimePoint at) { on_exited(local_rank, status, at); },
        .on_signalled = [this](int signal) { broadcasts_.note_keepers_signal(signal); },
+       .on_standby_lost = [this](int local_rank,
+                                 auto& words) { on_standby_lost(local_rank, words); },
        .on_swept = [this](auto survivors) { emit_(lifecycle::Swept{std::move(survivors)}); },
        .on_lost = [this] { on_keeper_lost(); }});
   console_.on_room([this] {
@@ -82,9 +84,13 @@ void WorkerGroup::set_variables(const Environment& variables) {
 }
 
 void WorkerGroup::start() {
-  const auto open = [options = config_.output, job_id = config_.meeting.job_id,
-                     count = plan_.assignment.workers, scratch = scratch_directory_] {
-    return open_log_files(options, job_id, count, scratch);
+  const LogRequest request{.job_id = config_.meeting.job_id,
+                           .attempt = plan_.assignment.attempt,
+                           .workers = plan_.assignment.workers,
+                           .directory = workplace_.log_directory,
+                           .scratch_directory = workplace_.scratch_directory};
+  const auto open = [options = config_.output, request] {
+    return open_log_files(options, request);
   };
   if (config_.output.keeps_logs()) {
     net::run_in_background(loop_, lifetime_, open,
@@ -101,24 +107,16 @@ void WorkerGroup::spawn_all(const LogFiles& logs) {
           "give --log-dir a directory that can be written");
     return;
   }
-  if (!logs.directory.empty())
+  if (std::exchange(workplace_.log_directory, logs.directory) != logs.directory)
     console_.say("logs are in " + logs.directory + (config_.voice ? " on " + config_.host : ""));
   begin_watching();
 
+  std::map<int, Command> standbys;
   for (Worker& worker : workers_) {
     const int local_rank = worker.facts.local_rank;
     worker.is_ordered = true;
-    worker.files.error_file = logs.workers[local_rank].error_file;
-    if (!scratch_directory_.empty()) {
-      worker.files.crash_file = fmt::format("{}/{}.crash", scratch_directory_, local_rank);
-    }
-    WorkerPlace place{.local_rank = local_rank,
-                      .agent_socket = socket_.address(),
-                      .error_file = worker.files.error_file,
-                      .crash_file = worker.files.crash_file};
-    if (!plan_.pins.empty()) place.pin = plan_.pins[local_rank];
-    Command command = worker_command(config_, plan_.assignment, place, plan_.environment);
-    if (!plan_.cpus.empty()) command.cpus = plan_.cpus[local_rank];
+    Command command = command_for(worker, logs);
+    if (wants_standbys()) standbys[local_rank] = standby_command(command, config_.preload);
     try {
       WorkerStreams streams = open_worker_streams(loop_, console_, config_.output, logs,
                                                   {worker.facts.rank, local_rank, config_.role});
@@ -129,6 +127,40 @@ void WorkerGroup::spawn_all(const LogFiles& logs) {
       return;
     }
   }
+  if (!standbys.empty()) preloader_.emplace(loop_, keeper_, workers_, std::move(standbys));
+}
+
+Command WorkerGroup::command_for(Worker& worker, const LogFiles& logs) const {
+  const int local_rank = worker.facts.local_rank;
+  worker.files.error_file = logs.workers[local_rank].error_file;
+  if (!workplace_.scratch_directory.empty())
+    worker.files.crash_file = fmt::format("{}/{}.crash", workplace_.scratch_directory, local_rank);
+  WorkerPlace place{.local_rank = local_rank,
+                    .agent_socket = socket_.address(),
+                    .error_file = worker.files.error_file,
+                    .crash_file = worker.files.crash_file};
+  if (!plan_.pins.empty()) place.pin = plan_.pins[local_rank];
+  Command command = worker_command(config_, plan_.assignment, place, plan_.environment);
+  if (!plan_.cpus.empty()) command.cpus = plan_.cpus[local_rank];
+  return command;
+}
+
+bool WorkerGroup::wants_standbys() const {
+  const protocol::RestartPolicy left{config_.policy.max_restarts - plan_.assignment.restarts};
+  return !config_.preload.empty() && !workplace_.cannot_preload &&
+         protocol::may_restart(config_.nodes, left);
+}
+
+void WorkerGroup::on_standby_lost(int local_rank, const std::string& last_words) {
+  if (is_ending_ || workplace_.cannot_preload) return;
+  workplace_.cannot_preload = !last_words.empty();
+  console_.say(
+      last_words.empty()
+          ? fmt::format("warning: the standby for local rank {} on {} died, so a restart "
+                        "would start that worker cold",
+                        local_rank, config_.host)
+          : fmt::format("warning: --preload does not work on {}, so restarts will be cold: {}",
+                        config_.host, printable(last_words)));
 }
 
 void WorkerGroup::begin_watching() {
@@ -227,6 +259,7 @@ void WorkerGroup::follow_window_size() {
 void WorkerGroup::ask_to_end(int signal, bool after_failure) {
   is_ending_ = true;
   examiner_.cancel();
+  preloader_.reset();
   if (after_failure) {
     stop_politely(signal, true);
     return;
@@ -261,11 +294,12 @@ void WorkerGroup::stop_politely(int signal, bool after_failure) {
   polite_stop_->check();
 }
 
-void WorkerGroup::sweep(Duration linger) {
+void WorkerGroup::sweep(Duration linger, bool is_last) {
+  preloader_.reset();
   is_ending_ = true;
   is_sweeping_ = true;
   if (polite_stop_) polite_stop_->cancel();
-  keeper_.sweep(linger);
+  keeper_.sweep(linger, is_last);
 }
 
 void WorkerGroup::finish_output() {

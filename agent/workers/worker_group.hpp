@@ -13,6 +13,7 @@
 #include "agent/watch/watcher.hpp"
 #include "agent/workers/broadcast_watch.hpp"
 #include "agent/workers/polite_stop.hpp"
+#include "agent/workers/preloader.hpp"
 #include "agent/workers/worker_command.hpp"
 #include "agent/workers/worker_socket.hpp"
 
@@ -26,12 +27,25 @@ struct NodePlan {
   Environment environment;
 };
 
-// This node's workers. It carries out the lifecycle's actions on them and reports back in events.
+// What a node keeps for its workers from one attempt to the next.
+struct Workplace {
+  // Forks the keeper, so it must come before any thread or signal handler.
+  explicit Workplace(const std::string& token) : socket_name("ddprun-" + token) {}
+
+  std::string socket_name;
+  OwnCgroups cgroups = own_cgroups();
+  std::string scratch_directory = make_temporary_directory("ddprun-");
+  Keeper keeper{cgroups.unified, scratch_directory};
+  std::string log_directory;
+  bool cannot_preload = false;
+};
+
+// This node's workers in one attempt. It carries out the lifecycle's actions on them and reports
+// back in events.
 class WorkerGroup {
  public:
-  // Forks the keeper, so it must come before any thread or signal handler.
   WorkerGroup(net::EventLoop& loop, Console& console, const AgentConfig& config,
-              const std::string& token, EmitEvent emit);
+              Workplace& workplace, EmitEvent emit);
 
   // Workers exist from `plan` on, so that a failure elsewhere can be answered before they `start`.
   void plan(NodePlan node_plan);
@@ -48,16 +62,19 @@ class WorkerGroup {
   void unless_broadcast(int signal, net::Callback callback);
   void follow_window_size();
   void ask_to_end(int signal, bool after_failure);
-  void sweep(Duration linger);
+  void sweep(Duration linger, bool is_last);
 
   // Relays the last of their output.
   void finish_output();
 
  private:
   void spawn_all(const LogFiles& logs);
+  Command command_for(Worker& worker, const LogFiles& logs) const;
+  bool wants_standbys() const;
   void begin_watching();
   void on_not_spawned(int local_rank, int error);
   void on_exited(int local_rank, int wait_status, TimePoint at);
+  void on_standby_lost(int local_rank, const std::string& last_words);
   void on_keeper_lost();
   void wait_for_all_descendants();
   void stop_politely(int signal, bool after_failure);
@@ -67,15 +84,15 @@ class WorkerGroup {
   Console& console_;
   const AgentConfig& config_;
   EmitEvent emit_;
-  OwnCgroups cgroups_;
-  std::string scratch_directory_;
-  Keeper keeper_;
+  Workplace& workplace_;
+  Keeper& keeper_;
   NodePlan plan_;
   std::deque<Worker> workers_;
   WorkerSocket socket_;
   Examiner examiner_;
   std::optional<Watcher> watcher_;
   std::optional<GpuWatch> gpu_watch_;
+  std::optional<Preloader> preloader_;
   std::optional<PoliteStop> polite_stop_;
   BroadcastWatch broadcasts_;
   net::Timer descendants_poll_{loop_};

@@ -6,6 +6,7 @@
 #include <array>
 #include <cctype>
 #include <csignal>
+#include <set>
 
 #include <fmt/core.h>
 
@@ -122,6 +123,31 @@ std::vector<int> read_integers(const Setting& setting) {
     numbers.push_back(*number);
   }
   return numbers;
+}
+
+std::vector<int> read_exit_codes(const Setting& setting) {
+  constexpr int highest = 255;
+  std::set<int> codes;
+  for (const std::string& entry : split(setting.value, ',')) {
+    const std::size_t dash = entry.find('-');
+    const auto first = integer_within(entry.substr(0, dash), 1, highest);
+    const auto last = integer_within(entry.substr(dash + 1), first.value_or(1), highest);
+    if (!first || !last) reject(setting, "exit codes from 1 to 255, as in 2,70-79");
+    for (int code = *first; code <= *last; ++code) codes.insert(code);
+  }
+  return {codes.begin(), codes.end()};
+}
+
+std::string read_modules(const Setting& setting) {
+  std::vector<std::string> names;
+  for (const std::string& entry : split(setting.value, ',')) {
+    const std::string& name = names.emplace_back(trim(entry));
+    if (name.empty() || name.starts_with('.') || name.ends_with(".py") ||
+        name.find_first_of(" /") != std::string::npos) {
+      reject(setting, "Python modules between commas, as in torch,transformers");
+    }
+  }
+  return join(names, ",");
 }
 
 std::vector<int> read_signals(const Setting& setting) {

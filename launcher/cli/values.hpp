@@ -34,6 +34,10 @@ net::Endpoint read_endpoint(const Setting& setting, int default_port);
 
 StreamSelection read_streams(const Setting& setting);
 std::vector<int> read_integers(const Setting& setting);
+// Sorted, from codes and ranges between commas.
+std::vector<int> read_exit_codes(const Setting& setting);
+// Names of Python modules between commas.
+std::string read_modules(const Setting& setting);
 std::vector<int> read_signals(const Setting& setting);
 
 // Texts between commas, in which ",," stands for a comma.

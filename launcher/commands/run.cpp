@@ -30,7 +30,7 @@ namespace {
 std::string epilogue(const RunPlan& plan, const std::optional<SlurmJob>& slurm,
                      const Ending& ending) {
   const Verdict& verdict = ending.verdict;
-  const int voice = plan.agent.voice.value_or(0);
+  const int voice = ending.voice;
   const bool is_said_elsewhere = ending.is_shared || verdict.stopped();
   if (voice == 0 || (voice == 1 && !is_said_elsewhere)) {
     const Verdict told = slurm ? with_slurms_reason(verdict, *slurm) : verdict;
@@ -80,9 +80,10 @@ int run_through_srun(const CommandLine& line, const std::vector<std::string>& wo
         fmt::format("this Slurm job has {} parts; start it as: srun --het-group=0-{} ddprun ...",
                     slurm->parts, slurm->parts - 1));
   }
+  std::vector<std::string> options = srun_options.value_or(std::vector<std::string>());
+  if (survives_losses(line)) options.insert(options.begin(), "--no-kill");
   const SrunCall call =
-      plan_srun(slurm, nodes_for_srun(line, slurm),
-                srun_options.value_or(std::vector<std::string>()), environment_variable);
+      plan_srun(slurm, nodes_for_srun(line, slurm), options, environment_variable);
   const FanOut plan = plan_through_srun(line, installation, slurm, call, words);
   if (!line.is_on("dry-run")) return run_fan_out(plan).value_or(exit_code::infrastructure);
   return print(

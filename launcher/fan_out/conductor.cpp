@@ -26,6 +26,7 @@ conductor::Actions Conductor::on_server(tether::Server server) {
 conductor::Actions Conductor::on_started(int node, int world_size) {
   world_size_ = world_size;
   nodes_.at(node).has_started = true;
+  nodes_[node].is_missed = false;
   if (cast_.detaches && stop_signal_ == 0 && std::ranges::all_of(nodes_, &Node::has_started)) {
     for (int each = 0; each < std::ssize(nodes_); ++each) dismiss(each);
     given_exit_code_ = 0;
@@ -42,6 +43,11 @@ conductor::Actions Conductor::on_ended(int node, tether::Ended ended) {
   }
   nodes_.at(node).stage = Stage::ended;
   const Verdict& verdict = ended.verdict;
+  if (verdict.nodes == 0 && !verdict.succeeded() && world_size_ > 0 && can_do_without(node)) {
+    actions_.emplace_back(conductor::Say{fmt::format(
+        "the job goes on without {}: {}", cast_.hosts[node], verdict.causes.front().summary)});
+    return advance();
+  }
   // A node that judged a running job alone may be the one that was cut off, and speaks for no
   // other.
   const bool ends_all = !verdict.succeeded() && (ended.is_shared || verdict.nodes == 0);
@@ -50,6 +56,9 @@ conductor::Actions Conductor::on_ended(int node, tether::Ended ended) {
   };
   const bool is_better = !best_ || weight(ended) > weight(*best_);
   if (ends_all && is_better) abort_all(verdict.causes.front());
+  // A node that is on its way back would wait for a server that has gone.
+  if (cast_.least_nodes && is_better && ended.is_shared && verdict.succeeded())
+    abort_all(rendezvous_cause("the job has ended", ""), true);
   if (is_better) best_ = std::move(ended);
   return advance();
 }
@@ -64,6 +73,11 @@ void Conductor::leave(int node, const Departure& departure) {
   dismiss(node);
   given_exit_code_ = departure.exit_code;
   if (stage == Stage::ended || cast_.is_self_directed) return;
+  if (can_do_without(node)) {
+    do_without(node, departure.how);
+    return;
+  }
+  if (best_ && best_->is_shared && stage < Stage::ordered) return;
   if (best_ && best_->is_shared) say_what_is_missing(node, departure.how);
 
   Cause cause = lost_launcher_cause(node, cast_.hosts[node], departure.how);
@@ -80,6 +94,29 @@ void Conductor::leave(int node, const Departure& departure) {
   abort_all(cause);
 }
 
+bool Conductor::can_do_without(int node) const {
+  const bool is_ending = stop_signal_ != 0 || !own_causes_.empty() || (best_ && best_->is_shared);
+  if (!cast_.least_nodes || is_ending || cast_.detaches || (cast_.needs_server && node == 0))
+    return false;
+  if (world_size_ > 0) return std::ranges::count(nodes_, Stage::ordered, &Node::stage) > 0;
+  const auto is_left = [&](const Node& each) { return &each != &nodes_[node] && !each.is_missed; };
+  return cast_.reopens && std::ranges::count_if(nodes_, is_left) >= cast_.least_nodes;
+}
+
+void Conductor::do_without(int node, const std::string& why) {
+  constexpr int longest_pause = 15;
+  Node& state = nodes_[node];
+  if (!std::exchange(state.is_missed, true)) {
+    actions_.emplace_back(
+        conductor::Say{fmt::format("no connection to {}: {}{}", cast_.hosts[node], why,
+                                   cast_.reopens ? "; ddprun goes on trying to start it" : "")});
+  }
+  if (!cast_.reopens) return;
+  state.stage = Stage::unopened;
+  state.silent_beats = 0;
+  state.reopen_at = beats_ + std::min(++state.losses, longest_pause);
+}
+
 void Conductor::say_what_is_missing(int node, const std::string& how) {
   actions_.emplace_back(conductor::Say{fmt::format(
       "gave up on {} ({}), so its last output is missing{}{}", node_name(node, cast_.hosts[node]),
@@ -91,7 +128,8 @@ Duration Conductor::silence_limit() const {
   const Duration brief = 3 * tether::heartbeat_interval;
   const bool has_failed =
       !own_causes_.empty() || (best_ && !best_->verdict.succeeded() && !best_->verdict.stopped());
-  if (has_failed) return brief;
+  if (has_failed || (cast_.least_nodes && best_ && best_->is_shared && best_->verdict.succeeded()))
+    return brief;
   const bool is_ending = stop_signal_ != 0 || (best_ && best_->is_shared);
   return cast_.outlasts_silence && !is_ending ? Duration::max()
                                               : std::max(brief, cast_.node_timeout);
@@ -103,12 +141,12 @@ void Conductor::dismiss(int node) {
   }
 }
 
-void Conductor::abort_all(const Cause& cause) {
+void Conductor::abort_all(const Cause& cause, bool unless_started) {
   for (int node = 0; node < std::ssize(nodes_); ++node) {
     if (nodes_[node].stage < Stage::ordered) {
       dismiss(node);
     } else if (nodes_[node].stage != Stage::gone) {
-      actions_.emplace_back(conductor::Tell{node, tether::Abort{cause}});
+      actions_.emplace_back(conductor::Tell{node, tether::Abort{cause, unless_started}});
     }
   }
 }
@@ -155,17 +193,21 @@ conductor::Actions Conductor::on_heartbeat(bool is_listening) {
 void Conductor::say_who_is_missing() {
   std::vector<std::string> hosts;
   for (std::size_t node = 0; node < nodes_.size(); ++node) {
-    if (nodes_[node].stage == Stage::opening) hosts.push_back(cast_.hosts[node]);
+    if (nodes_[node].stage == Stage::opening && !nodes_[node].is_missed)
+      hosts.push_back(cast_.hosts[node]);
   }
   if (!hosts.empty())
     actions_.emplace_back(conductor::Say{"waiting to reach " + join(hosts, ", ")});
 }
 
 conductor::Actions Conductor::advance() {
+  const bool is_deserted =
+      world_size_ > 0 && std::ranges::count(nodes_, Stage::ordered, &Node::stage) == 0;
   auto opening = std::ranges::count(nodes_, Stage::opening, &Node::stage);
   for (int node = 0; node < std::ssize(nodes_); ++node) {
     Stage& stage = nodes_[node].stage;
-    if (stage == Stage::unopened && opening++ < most_opening) {
+    if (is_deserted && stage < Stage::ordered) dismiss(node);
+    if (stage == Stage::unopened && beats_ >= nodes_[node].reopen_at && opening++ < most_opening) {
       stage = cast_.is_self_directed ? Stage::ordered : Stage::opening;
       actions_.emplace_back(conductor::Open{node});
     } else if (stage == Stage::ready && (node == 0 || server_ || !cast_.needs_server)) {

@@ -52,8 +52,10 @@ class Conductor {
     bool is_self_directed = false;  // its one transport takes no orders, and sends nothing
     bool detaches = false;          // it leaves the job once that runs on every node
     Duration node_timeout{};
-    bool outlasts_silence = false;  // until the job is known to be ending
-    std::string how_to_recover;     // what a node has not said
+    bool outlasts_silence = false;   // until the job is known to be ending
+    std::string how_to_recover;      // what a node has not said
+    std::optional<int> least_nodes;  // for a job that can go on without a node
+    bool reopens = false;            // such a node, until it is back
   };
 
   explicit Conductor(Cast cast) : cast_(std::move(cast)), nodes_(cast_.hosts.size()) {}
@@ -78,13 +80,18 @@ class Conductor {
     Stage stage = Stage::unopened;
     int silent_beats = 0;
     bool has_started = false;
+    bool is_missed = false;
+    int losses = 0;
+    int reopen_at = 0;  // in beats
   };
 
   void leave(int node, const Departure& departure);
+  bool can_do_without(int node) const;
+  void do_without(int node, const std::string& why);
   void dismiss(int node);
   void say_what_is_missing(int node, const std::string& how);
   Duration silence_limit() const;
-  void abort_all(const Cause& cause);
+  void abort_all(const Cause& cause, bool unless_started = false);
   void say_who_is_missing();
   conductor::Actions advance();
   Verdict final_verdict() const;

@@ -12,6 +12,7 @@
 #include "launcher/fan_out/daemon_transport.hpp"
 #include "launcher/fan_out/fan_out_plan.hpp"
 #include "launcher/site/key_file.hpp"
+#include "rendezvous/coordinator/admission.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
 namespace ddprun {
@@ -116,7 +117,7 @@ FanOut plan_daemons(CommandLine& line, const SiteConfig& config, const Installat
   std::vector<std::string> notes;
   if (!line.is_on("dry-run")) daemons = choose_daemons(daemons, nodes, gpus, notes);
   daemons.resize(std::min<std::size_t>(daemons.size(), nodes.max));
-  line.settings["nnodes"].value = std::to_string(daemons.size());
+  line.settings["nnodes"].value = node_range_text({nodes.min, static_cast<int>(daemons.size())});
 
   std::vector<std::string> names;
   names.reserve(daemons.size());

@@ -12,6 +12,7 @@
 #include "launcher/fan_out/variables.hpp"
 #include "launcher/plan/meeting.hpp"
 #include "launcher/site/user_file.hpp"
+#include "rendezvous/coordinator/admission.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
 namespace ddprun {
@@ -83,7 +84,8 @@ protocol::NodeRange count_nodes(CommandLine& line, std::size_t named, std::size_
                                  source, counted(static_cast<int>(named), "host")));
   }
   asked.max = std::min(asked.max, static_cast<int>(named));
-  nodes.value = std::to_string(asked.max);
+  if (line.is_on(check_setting)) asked.min = asked.max;
+  nodes.value = node_range_text(asked);
   return asked;
 }
 
@@ -95,13 +97,15 @@ FanOut plan_nodes(const CommandLine& line, const Installation& installation,
   if (names_endpoint(line) && (!meeting.key.empty() || meeting.endpoint.is_loopback()))
     plan.order.secret = meeting.key;
   // Node 0 would otherwise host the server, whoever owns the endpoint.
-  if (names_endpoint(line) && hosts.size() > 1 && meeting.endpoint.host != hosts.front()) {
+  if (names_endpoint(line) && hosts.size() > 1 &&
+      (meeting.endpoint.host != hosts.front() || survives_losses(line))) {
     plan.order.settings.push_back({"rdzv-backend", {"c10d"}, "the launcher"});
     plan.order.settings.push_back({"rdzv-endpoint", {meeting.endpoint.text()}, "--rdzv-endpoint"});
   }
   plan.cast = {.hosts = std::move(hosts),
                .launcher_host = plan.run.agent.host,
                .node_timeout = plan.run.agent.timeouts.node};
+  if (survives_losses(line)) plan.cast.least_nodes = plan.run.agent.nodes.min;
   plan.cast.needs_server = plan.cast.hosts.size() > 1 && !names_endpoint(line);
   return plan;
 }
@@ -112,15 +116,17 @@ bool names_hosts(const CommandLine& line) {
 
 FanOut plan_hosts(CommandLine& line, const Installation& installation) {
   std::vector<Host> hosts = read_hosts(line);
-  hosts.resize(count_nodes(line, hosts.size(), hosts.size(),
-                           line.find("hosts") != nullptr ? "--hosts" : "--hostfile")
-                   .max);
+  const protocol::NodeRange nodes = count_nodes(
+      line, hosts.size(), hosts.size(), line.find("hosts") != nullptr ? "--hosts" : "--hostfile");
+  // The rest are spares.
+  if (!survives_losses(line)) hosts.resize(nodes.max);
   line.settings.try_emplace("rdzv-id", Setting{random_job_id(), "random"});
 
   std::vector<std::string> names;
   names.reserve(hosts.size());
   for (const Host& host : hosts) names.push_back(host.name);
   FanOut plan = plan_nodes(line, installation, names);
+  plan.cast.reopens = true;
   plan.order.on_one_machine = std::ranges::all_of(hosts, &Host::is_this_machine);
   const bool is_one_host = std::ranges::count(names, names.front()) == std::ssize(names);
   if (names_endpoint(line) && plan.run.agent.meeting.endpoint.is_loopback() && !is_one_host) {

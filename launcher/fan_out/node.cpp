@@ -67,6 +67,7 @@ RunPlan plan_order(const tether::Order& order, const Installation& installation)
   const bool chooses_endpoint = !names_endpoint(line);
   const bool names_port = line.find("master-port") != nullptr;
   line.settings.try_emplace("master-addr", Setting{"127.0.0.1", "the launcher"});
+  loosen_node_ranks(line);
 
   RunPlan plan = plan_run(line, installation, environment_variable);
   AgentConfig& config = plan.agent;

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 
 #include <fmt/core.h>
 
 #include "launcher/cli/values.hpp"
+#include "launcher/plan/run_plan.hpp"
 #include "rendezvous/protocol/text.hpp"
 
 namespace ddprun {
@@ -41,7 +43,7 @@ protocol::NodeRange node_range(const CommandLine& line, bool is_static) {
     throw UsageError("--standalone means one node; drop it, or drop --nnodes");
   }
   if (line.is_on("standalone")) return {};
-  if (is_static) nodes.min = nodes.max;
+  if (is_static && given(line, "node-rank") != nullptr) nodes.min = nodes.max;
   return nodes;
 }
 
@@ -128,6 +130,28 @@ void choose_node_rank(const CommandLine& line, AgentConfig& config) {
 
 bool names_endpoint(const CommandLine& line) {
   return given(line, "master-addr") != nullptr || given(line, "rdzv-endpoint") != nullptr;
+}
+
+protocol::RestartPolicy read_restart_policy(const CommandLine& line) {
+  protocol::RestartPolicy policy;
+  if (const Setting* const count = line.find("max-restarts"))
+    policy.max_restarts = read_integer(*count, 0, std::numeric_limits<int>::max());
+  if (const Setting* const codes = given(line, "no-restart-on"))
+    policy.fatal_codes = read_exit_codes(*codes);
+  return policy;
+}
+
+bool survives_losses(const CommandLine& line) {
+  const Setting* const setting = line.find("nnodes");
+  const protocol::RestartPolicy policy = read_restart_policy(line);
+  if (line.is_on(check_setting)) return false;
+  if (setting == nullptr) return policy.max_restarts > 0;
+  const protocol::NodeRange nodes = read_node_range(*setting);
+  return nodes.max > 1 && protocol::may_restart(nodes, policy);
+}
+
+void loosen_node_ranks(CommandLine& line) {
+  if (survives_losses(line)) line.settings["rdzv-backend"] = {"c10d", "a job that may restart"};
 }
 
 std::string random_job_id() {

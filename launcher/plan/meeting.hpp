@@ -7,6 +7,15 @@ namespace ddprun {
 
 bool names_endpoint(const CommandLine& line);
 
+// Throws UsageError.
+protocol::RestartPolicy read_restart_policy(const CommandLine& line);
+
+// Whether the job has several nodes, and can go on when one is lost.
+bool survives_losses(const CommandLine& line);
+
+// For a job whose node ranks ddprun gives out. In such a job they may change.
+void loosen_node_ranks(CommandLine& line);
+
 std::string random_job_id();
 
 // Fills in how many nodes meet, where, under which job id, and who hosts. Returns the sources of

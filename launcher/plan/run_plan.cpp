@@ -80,13 +80,7 @@ void plan_supervision(const CommandLine& line, AgentConfig& config) {
   read_into(line, "teardown-timeout", config.timeouts.teardown, grace);
   read_into(line, "signals-to-handle", config.stop_signals, read_signals);
   read_into(line, "signals-to-handle", config.stop_signal_names, std::mem_fn(&Setting::value));
-  read_into(line, "max-restarts", config.max_restarts, [](const Setting& setting) {
-    return read_integer(setting, 0, std::numeric_limits<int>::max());
-  });
-  if (config.max_restarts > 0) {
-    config.notes.emplace_back(
-        "warning: this release does not restart a failed job, whatever --max-restarts says");
-  }
+  config.policy = read_restart_policy(line);
   choose(line, "store", config.store);
   config.checks_network = !line.is_on("no-network-check");
 }
@@ -166,6 +160,26 @@ void plan_program(const CommandLine& line, const Installation& installation,
   }
 }
 
+void plan_preload(const CommandLine& line, AgentConfig& config) {
+  const Setting* const modules = line.find("preload");
+  if (modules == nullptr || modules->value.empty()) return;
+  config.preload = read_modules(*modules);
+  if (line.is_on("no-python-hook"))
+    throw UsageError("--preload works through the Python hook; drop --no-python-hook");
+  const bool is_python =
+      config.program.invocation.size() > 1 ||
+      std::filesystem::path(config.program.path).filename().native().starts_with("python");
+  if (!is_python && !config.fault) {
+    throw UsageError(
+        fmt::format("--preload is for a Python script or -m MODULE, but '{}' is run as a program; "
+                    "name the script itself, or give --run-path",
+                    line.program.front()));
+  }
+  if (!config.may_restart())
+    config.notes.emplace_back(
+        "warning: --preload has no effect without --max-restarts or --nnodes MIN:MAX");
+}
+
 // The agents' own test of the network would end the job at the first problem.
 void plan_check(const CommandLine& line, const Installation& installation, AgentConfig& config) {
   config.command_text = "ddprun check";
@@ -176,6 +190,8 @@ void plan_check(const CommandLine& line, const Installation& installation, Agent
                          config.timeouts.stall, line.is_on("json")})};
   config.timeouts.stall_warn = config.timeouts.stall = std::nullopt;
   config.checks_network = false;
+  config.policy = {};
+  config.nodes.min = config.nodes.max;
   config.output.stdin_rank.reset();
 }
 
@@ -203,6 +219,7 @@ RunPlan plan_run(const CommandLine& line, const Installation& installation,
     plan_check(line, installation, config);
   } else {
     plan_program(line, installation, read_variable, config);
+    plan_preload(line, config);
   }
 
   if (const Setting* const report = line.find("report")) {

@@ -7,6 +7,7 @@
 
 #include "launcher/cli/values.hpp"
 #include "launcher/plan/meeting.hpp"
+#include "rendezvous/coordinator/admission.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
@@ -109,17 +110,20 @@ std::optional<RunPlan> plan_in_step(CommandLine& line, const SlurmJob& job, cons
   }
 
   const int nodes = std::min(asked.max, size);
-  if (step.node >= nodes) return std::nullopt;
+  const bool keeps_spares = nodes > 1 && survives_losses(line);
+  if (step.node >= nodes && !keeps_spares) return std::nullopt;
   // Said through the rendezvous, it appears once and no task leaves before it has.
   const std::string excess = asked.min > size ? too_many_nodes(line, "this Slurm step", size) : "";
-  line.settings["nnodes"].value = std::to_string(nodes);
+  line.settings["nnodes"].value =
+      node_range_text({keeps_spares ? std::min(asked.min, nodes) : nodes, nodes});
+  loosen_node_ranks(line);
   line.settings.try_emplace("rdzv-id",
                             Setting{fmt::format("{}.{}", job.id, step.id), "SLURM_STEP_ID"});
   RunPlan plan = plan_with_slurms_endpoint(line, job, step, nodes, installation, read_variable);
   plan.agent.voice = step.node;
   if (!excess.empty())
     refuse_layout(plan.agent, excess, "lower it or leave it out, or ask Slurm for more");
-  if (nodes < size) {
+  if (nodes < size && !keeps_spares) {
     plan.agent.notes.push_back(fmt::format(
         "the job takes {} of the step's {} nodes, and the others stand idle", nodes, size));
   }
@@ -139,7 +143,8 @@ std::optional<protocol::NodeRange> nodes_for_srun(const CommandLine& line,
   const std::optional<protocol::NodeRange> asked = nodes_asked_for(line);
   if (job) check_against_allocation(line, *job);
   if (!asked || !job) return asked;
-  const int nodes = std::min(asked->max, job->nodes);
+  // Those beyond the maximum are spares.
+  const int nodes = survives_losses(line) ? job->nodes : std::min(asked->max, job->nodes);
   return protocol::NodeRange{nodes, nodes};
 }
 

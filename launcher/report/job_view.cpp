@@ -84,13 +84,17 @@ std::string pretty(const nlohmann::ordered_json& document) {
 
 std::string JobView::state() const {
   if (verdict) return verdict->outcome();
-  const auto is_over = [](const service::Job& node) {
-    return !node.is_running || node.record.ended;
+  const auto has = [this](std::string_view state) {
+    return std::ranges::any_of(nodes, [&](const service::Job& node) {
+      return node.is_running && !node.record.ended && node.record.status.state == state;
+    });
   };
-  if (std::ranges::any_of(nodes, is_over)) return "ending";
-  const auto odd = std::ranges::find_if(
-      nodes, [](const service::Job& node) { return node.record.status.state != "running"; });
-  return odd == nodes.end() ? "running" : odd->record.status.state;
+  // The job may be going on without a node that has ended.
+  for (const char* state : {"not answering", "of another release", "ending", "restarting",
+                            "starting", "running", "spare"}) {
+    if (has(state)) return state;
+  }
+  return "ending";
 }
 
 std::vector<JobView> group_jobs(std::vector<service::Job> parts) {

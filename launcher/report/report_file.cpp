@@ -19,16 +19,16 @@ namespace ddprun {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 constexpr int report_version = 1;
 
 template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
+OrderedJson or_null(const std::optional<T>& value) {
+  return value ? OrderedJson(*value) : OrderedJson();
 }
 
-Json cause_json(Cause cause) {
+OrderedJson cause_json(Cause cause) {
   make_printable(cause);
   return {{"kind", protocol::name_of(cause.kind)},
           {"rank", or_null(cause.rank)},
@@ -41,8 +41,10 @@ Json cause_json(Cause cause) {
           {"advice", cause.advice}};
 }
 
-std::string dump(const Json& json) {
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+double seconds_of(Duration duration) { return static_cast<double>(duration / 1ms) / 1000; }
+
+std::string dump(const OrderedJson& json) {
+  return json.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
 }
 
 // A rename would replace /dev/stdout, /dev/null or a FIFO instead of writing to it.
@@ -73,25 +75,34 @@ bool write_all(const UniqueFd& file, std::string_view bytes) {
 }  // namespace
 
 std::string report_json(const Verdict& verdict, const std::string& job_id) {
-  Json other_causes = Json::array();
+  OrderedJson other_causes = OrderedJson::array();
   for (std::size_t at = 1; at < verdict.causes.size(); ++at)
     other_causes.push_back(cause_json(verdict.causes[at]));
+  OrderedJson earlier = OrderedJson::array();
+  for (const PastAttempt& attempt : verdict.earlier) {
+    earlier.push_back({{"attempt", attempt.number},
+                       {"nodes", attempt.nodes},
+                       {"ranks", attempt.ranks},
+                       {"seconds", seconds_of(attempt.elapsed)},
+                       {"cause", attempt.cause ? cause_json(*attempt.cause) : OrderedJson()}});
+  }
   return dump({{"version", report_version},
                {"job_id", job_id},
                {"outcome", verdict.outcome()},
                {"exit_code", verdict.exit_code()},
-               {"attempts", 1},
+               {"attempts", verdict.attempts},
                {"nodes", verdict.nodes},
                {"ranks", verdict.ranks},
-               {"seconds", static_cast<double>(verdict.elapsed / 1ms) / 1000},
-               {"cause", verdict.succeeded() ? Json() : cause_json(verdict.causes.front())},
+               {"seconds", seconds_of(verdict.elapsed)},
+               {"cause", verdict.succeeded() ? OrderedJson() : cause_json(verdict.causes.front())},
                {"other_causes", other_causes},
-               {"consequences", verdict.consequences}});
+               {"consequences", verdict.consequences},
+               {"earlier_attempts", earlier}});
 }
 
 std::string torch_error_json(const Cause& cause) {
-  const Json extra{{"py_callstack", join(cause.evidence, "\n")},
-                   {"timestamp", std::to_string(std::time(nullptr))}};
+  const OrderedJson extra{{"py_callstack", join(cause.evidence, "\n")},
+                          {"timestamp", std::to_string(std::time(nullptr))}};
   return dump(
       {{"message",
         {{"message", cause.summary}, {"extraInfo", extra}, {"errorCode", cause.exit_code}}}});

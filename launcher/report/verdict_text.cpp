@@ -13,8 +13,32 @@ namespace {
 std::string first_line(const Verdict& verdict) {
   const std::string_view outcome = verdict.outcome();
   if (verdict.nodes == 0) return fmt::format("ddprun: job {} before it started\n", outcome);
-  return fmt::format("ddprun: job {} after {} ({}, {})\n", outcome, duration_text(verdict.elapsed),
-                     counted(verdict.nodes, "node"), counted(verdict.ranks, "rank"));
+  return fmt::format("ddprun: job {} after {} ({}, {}{})\n", outcome,
+                     duration_text(verdict.elapsed), counted(verdict.nodes, "node"),
+                     counted(verdict.ranks, "rank"),
+                     verdict.attempts > 1 ? ", " + counted(verdict.attempts, "attempt") : "");
+}
+
+// The block has to fit a screen. The report has the rest.
+std::string history_text(const std::vector<PastAttempt>& earlier) {
+  constexpr std::size_t most = 10;
+  if (earlier.empty()) return {};
+  std::string text = "ddprun: earlier attempts:\n";
+  for (std::size_t at = 0; at < earlier.size(); ++at) {
+    if (at == 1 && earlier.size() > most) {
+      at = earlier.size() - most + 2;
+      text += fmt::format("    ... {} more, which --report lists\n", at - 1);
+    }
+    const PastAttempt& attempt = earlier[at];
+    std::string ending = "it ended for the job to grow";
+    if (const std::optional<Cause>& cause = attempt.cause) {
+      ending = cause->headline + (cause->kind == CauseKind::exception ? ": " + cause->summary : "");
+    }
+    text +=
+        fmt::format("    {}, after {} on {}: {}\n", attempt.number, duration_text(attempt.elapsed),
+                    counted(attempt.nodes, "node"), printable(ending));
+  }
+  return text;
 }
 
 }  // namespace
@@ -33,7 +57,9 @@ std::string verdict_text(const Verdict& verdict) {
     text += fmt::format("ddprun: as a result: {}\n",
                         printable(verdict.consequences, 2 * max_line_bytes));
   }
-  return text;
+  if (!verdict.why_final.empty())
+    text += fmt::format("ddprun: not restarted: {}\n", printable(verdict.why_final));
+  return text + history_text(verdict.earlier);
 }
 
 std::string write_reports(const RunPlan& plan, const Verdict& verdict) {

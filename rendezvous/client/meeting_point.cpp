@@ -59,12 +59,12 @@ void MeetingPoint::open() {
   connect();
 }
 
-void MeetingPoint::send(protocol::Message message) {
+void MeetingPoint::send(protocol::Message message, int attempt) {
   if (auto* const join = std::get_if<protocol::Join>(&message)) {
     join->is_searching = is_searching();
     rival_join_ = *join;
   }
-  if (link_) link_->send(std::move(message));
+  if (link_) link_->send(std::move(message), attempt);
 }
 
 void MeetingPoint::redial() { retry("no answer"); }
@@ -179,7 +179,10 @@ void MeetingPoint::on_message(protocol::Message message) {
   retry_delay_ = 0s;
   port_taken_since_.reset();
   port_check_.cancel();
-  job_has_started_ = job_has_started_ || std::holds_alternative<protocol::Assignment>(message);
+  const auto* const waiting = std::get_if<protocol::Waiting>(&message);
+  job_has_started_ = job_has_started_ || std::holds_alternative<protocol::Assignment>(message) ||
+                     std::holds_alternative<protocol::Restart>(message) ||
+                     (waiting != nullptr && !waiting->run.empty());
   handlers_.on_message(std::move(message));
 }
 

@@ -28,7 +28,7 @@ class MeetingPoint {
   MeetingPoint(net::EventLoop& loop, MeetingPlan plan, JunkLog& junk, Handlers handlers);
 
   void open();
-  void send(protocol::Message message);
+  void send(protocol::Message message, int attempt);
   void redial();
 
   // Hangs up, and calls back when the embedded server, if there is one, is no longer needed.

@@ -8,8 +8,8 @@ ServerLink::ServerLink(std::unique_ptr<net::Stream> stream, std::string job_id, 
                  .on_closed = handlers_.on_closed});
 }
 
-void ServerLink::send(protocol::Message message) {
-  stream_->write(protocol::encode(protocol::Envelope{job_id_, attempt_, std::move(message)}));
+void ServerLink::send(protocol::Message message, int attempt) {
+  stream_->write(protocol::encode(protocol::Envelope{job_id_, attempt, std::move(message)}));
 }
 
 void ServerLink::on_data(std::string_view bytes) {
@@ -25,8 +25,6 @@ void ServerLink::on_data(std::string_view bytes) {
       handlers.on_junk(error);
       return;
     }
-    if (envelope.attempt < attempt_) continue;
-    attempt_ = envelope.attempt;
     handlers.on_message(std::move(envelope.message));
   }
 }

@@ -21,14 +21,13 @@ class ServerLink {
 
   ServerLink(std::unique_ptr<net::Stream> stream, std::string job_id, Handlers handlers);
 
-  void send(protocol::Message message);
+  void send(protocol::Message message, int attempt = 0);
 
  private:
   void on_data(std::string_view bytes);
 
   std::unique_ptr<net::Stream> stream_;
   std::string job_id_;
-  int attempt_ = 0;
   Handlers handlers_;
   protocol::FrameReader frames_;
   net::Lifetime lifetime_;

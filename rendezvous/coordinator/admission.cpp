@@ -1,6 +1,7 @@
 #include "rendezvous/coordinator/admission.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include <fmt/core.h>
 
@@ -19,9 +20,12 @@ Cause refusal(const std::string& host, std::string problem, std::string advice) 
   return cause;
 }
 
-bool is_impossible(const protocol::Assignment& held, int most_nodes) {
-  return held.run.empty() || held.run.size() > longest_name || held.node_count > most_nodes ||
-         held.node_rank >= held.node_count || held.workers < 1 ||
+bool is_impossible(const protocol::Standing& standing, int most_nodes) {
+  constexpr int most_attempts = 1'000'000'000;
+  if (standing.attempt > most_attempts || standing.restarts > standing.attempt + 1) return true;
+  if (!standing.held) return false;
+  const protocol::Assignment& held = *standing.held;
+  return held.node_count > most_nodes || held.node_rank >= held.node_count || held.workers < 1 ||
          held.workers > protocol::max_workers_per_node ||
          held.first_rank > held.world_size - held.workers;
 }
@@ -30,6 +34,7 @@ bool is_impossible(const protocol::Assignment& held, int most_nodes) {
 
 bool is_malformed(const protocol::Join& join) {
   const auto too_long = [](const std::string& name) { return name.size() > longest_name; };
+  constexpr std::size_t most_codes = 255;
   const int workers = join.workers.value_or(1);
   return join.token.empty() || join.host.empty() || too_long(join.token) || too_long(join.host) ||
          too_long(join.role) || too_long(join.dialed_address) ||
@@ -40,8 +45,9 @@ bool is_malformed(const protocol::Join& join) {
          std::ssize(join.gpus) > protocol::max_workers_per_node ||
          std::ranges::any_of(join.gpus, too_long) ||
          join.addresses.size() > protocol::max_addresses ||
-         std::ranges::any_of(join.addresses, too_long) ||
-         (join.held && is_impossible(*join.held, join.nodes.max));
+         std::ranges::any_of(join.addresses, too_long) || too_long(join.run) ||
+         join.policy.fatal_codes.size() > most_codes ||
+         (join.standing && (join.run.empty() || is_impossible(*join.standing, join.nodes.max)));
 }
 
 std::string node_range_text(protocol::NodeRange nodes) {
@@ -49,12 +55,23 @@ std::string node_range_text(protocol::NodeRange nodes) {
                                 : fmt::format("{}:{}", nodes.min, nodes.max);
 }
 
-Cause different_node_count(const protocol::Join& present, const protocol::Join& arriving) {
-  return refusal(
-      arriving.host,
-      fmt::format("the nodes disagree on --nnodes: {} says {}, but {} says {}", present.host,
-                  node_range_text(present.nodes), arriving.host, node_range_text(arriving.nodes)),
-      "give every node the same --nnodes");
+std::optional<Cause> different_settings(const protocol::Join& present,
+                                        const protocol::Join& arriving) {
+  if (present.nodes == arriving.nodes && present.policy == arriving.policy) return std::nullopt;
+  const auto settings_of = [](const protocol::Join& node) {
+    const std::vector<int>& codes = node.policy.fatal_codes;
+    return std::array<std::pair<std::string_view, std::string>, 3>{
+        {{"--nnodes", node_range_text(node.nodes)},
+         {"--max-restarts", std::to_string(node.policy.max_restarts)},
+         {"--no-restart-on", codes.empty() ? "nothing" : number_ranges(codes)}}};
+  };
+  const auto first = settings_of(present);
+  const auto second = settings_of(arriving);
+  const auto [ours, theirs] = std::mismatch(first.begin(), first.end() - 1, second.begin());
+  return refusal(arriving.host,
+                 fmt::format("the nodes disagree on {}: {} says {}, but {} says {}", ours->first,
+                             present.host, ours->second, arriving.host, theirs->second),
+                 fmt::format("give every node the same {}", ours->first));
 }
 
 Cause repeated_node_rank(const protocol::Join& present, const protocol::Join& arriving) {

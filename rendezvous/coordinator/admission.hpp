@@ -14,7 +14,8 @@ bool is_malformed(const protocol::Join& join);
 
 std::string node_range_text(protocol::NodeRange nodes);
 
-Cause different_node_count(const protocol::Join& present, const protocol::Join& arriving);
+std::optional<Cause> different_settings(const protocol::Join& present,
+                                        const protocol::Join& arriving);
 Cause repeated_node_rank(const protocol::Join& present, const protocol::Join& arriving);
 Cause different_job_id(const std::string& job_id, const std::string& other_id,
                        const protocol::Join& arriving);

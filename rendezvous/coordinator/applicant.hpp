@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 
 #include "rendezvous/protocol/messages.hpp"
@@ -16,6 +18,9 @@ struct LinkAddresses {
 struct Applicant {
   protocol::Join join;
   LinkAddresses addresses;
+  std::uint64_t arrival = 0;
+  std::optional<int> last_rank;  // if it was in the latest attempt
+  std::string suspicion;         // why it is taken only if the job cannot do without it
 };
 
 }  // namespace ddprun

@@ -75,8 +75,7 @@ std::vector<protocol::Assignment> assign(const std::vector<const Applicant*>& no
   for (int node_rank = 0; node_rank < count; ++node_rank) {
     const int workers = shares[node_rank].workers;
     int& role_size = role_sizes[joins[node_rank]->role];
-    assignments.push_back({.run = joins.front()->token,
-                           .node_rank = node_rank,
+    assignments.push_back({.node_rank = node_rank,
                            .node_count = count,
                            .first_rank = world_size,
                            .workers = workers,

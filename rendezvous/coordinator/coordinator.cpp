@@ -29,14 +29,13 @@ std::vector<coordinator::Action> Coordinator::step(coordinator::Event event, Tim
 
   std::visit(Overloaded{
                  [&](coordinator::Received& received) {
-                   protocol::Message& message = received.envelope.message;
                    const auto member = links_.find(received.link);
-                   if (auto* join = std::get_if<protocol::Join>(&message)) {
+                   if (auto* join = std::get_if<protocol::Join>(&received.envelope.message)) {
                      on_join(received, *join);
                    } else if (member == links_.end()) {
                      actions_.emplace_back(coordinator::Close{received.link});
-                   } else if (received.envelope.attempt == attempt_) {
-                     on_message(*member->second, message);
+                   } else {
+                     on_message(*member->second, received.envelope);
                    }
                  },
                  [&](const coordinator::ForeignJoin& foreign) {
@@ -50,12 +49,15 @@ std::vector<coordinator::Action> Coordinator::step(coordinator::Event event, Tim
              event);
 
   if (now >= next_check_) check_members();
-  tend_desk();
-  if (inquest_) {
-    if (std::optional<Verdict> verdict = inquest_->decide(now)) end(std::move(*verdict));
+  if (attempt_) tend_desk(*attempt_);
+  if (attempt_ && attempt_->inquest) {
+    if (std::optional<Verdict> verdict = attempt_->inquest->decide(now))
+      close_inquest(*attempt_, *attempt_->inquest, std::move(*verdict));
   }
+  if (attempt_) tend_growth(*attempt_);
+  if (is_recovering()) tend_recovery();
   if (verdict_) {
-    const bool all_came = !nodes_.empty() || std::ssize(members_) >= expected_nodes_;
+    const bool all_came = has_started() || std::ssize(members_) >= expected_nodes_;
     done_ = now >= leave_by_ || (present_ == 0 && (all_came || now >= latecomers_until_));
   }
   return std::exchange(actions_, {});
@@ -63,86 +65,62 @@ std::vector<coordinator::Action> Coordinator::step(coordinator::Event event, Tim
 
 TimePoint Coordinator::next_wake() const {
   if (done_) return never;
-  if (inquest_) return std::min(next_check_, inquest_->next_decision());
-  return std::min(next_check_, desk_ && !verdict_ ? desk_->next_wake() : never);
+  if (!attempt_) return next_check_;
+  if (attempt_->inquest) return std::min(next_check_, attempt_->inquest->next_decision());
+  return std::min(next_check_, attempt_->desk ? attempt_->desk->next_wake() : never);
 }
 
-void Coordinator::on_message(Member& member, protocol::Message& message) {
+// These hold whichever attempt the sender thinks is running. The rest belong to one.
+void Coordinator::on_message(Member& member, protocol::Envelope& envelope) {
   member.last_heard = now_;
-  const int node_rank = member.assignment.node_rank;
   if (std::exchange(member.warned_of_silence, false) && !verdict_) {
-    broadcast(protocol::Notice{node_name(node_rank, member.join.host) + " answers again"});
+    broadcast(protocol::Notice{node_name(member.assignment.node_rank, member.join.host) +
+                               " answers again"});
   }
-  const bool is_running = !nodes_.empty() && !verdict_;
-
   std::visit(
       Overloaded{
           [&](protocol::Heartbeat beat) { send(member, beat); },
           [&](protocol::Bye) { lose(member, "gave up waiting for the rendezvous server"); },
           [&](protocol::Relay relay) { on_relay(member, relay.signal); },
-          [&](protocol::Ready) {
-            if (is_running && !inquest_) on_ready(member);
-          },
-          [&](protocol::Stop stop) {
-            if (!is_running) return;
-            open_inquest(false).record_stop({stop.signal, node_rank, member.join.host, now_});
-          },
-          [&](protocol::Fault& fault) {
-            if (is_running) open_inquest(false).record_fault(std::move(fault.cause));
-          },
-          [&](protocol::Alarm alarm) {
-            if (is_running) open_inquest(alarm.settle);
-          },
-          [&](protocol::Evidence& evidence) {
-            if (!inquest_) return;
-            inquest_->record_evidence(node_rank, std::move(evidence.workers), now_);
-            if (inquest_->begins_survey()) broadcast(protocol::Survey{Inquest::survey_round});
-          },
-          [&](const protocol::Finished& finished) {
-            if (is_running) on_finished(member, finished.ranks);
-          },
-          [&](const protocol::Posting& posting) {
-            if (is_running) deliver(board_.post(posting));
-          },
-          [&](const protocol::Lookup& lookup) {
-            if (is_running) deliver(board_.look_up(lookup, node_rank));
-          },
+          [&](protocol::Stop stop) { on_stop(member, stop.signal); },
+          [&](protocol::Abort& abort) { on_abort(std::move(abort.cause)); },
+          [&](const protocol::Cleared& cleared) { on_cleared(member, cleared, envelope.attempt); },
           [&](const auto&) {
-            if (is_running) on_progress(member, message);
+            if (attempt_ && member.is_running && envelope.attempt == attempt_number_)
+              on_report(*attempt_, member, envelope.message);
           },
       },
-      message);
+      envelope.message);
 }
 
-void Coordinator::on_finished(Member& member, const std::vector<int>& ranks) {
-  if (member.has_finished()) return;
-  for (const int rank : ranks) {
-    const int local_rank = rank - member.assignment.first_rank;
-    if (local_rank < 0 || local_rank >= member.assignment.workers) continue;
-    if (member.finished_ranks.insert(rank).second) deliver(board_.rank_finished(rank));
+// A node that only waits for a place just leaves.
+void Coordinator::on_stop(const Member& member, int signal) {
+  if (!has_started() || verdict_ || (!member.last_rank && !member.join.hosts_server)) return;
+  const StopRequest request{signal, member.last_rank, member.join.host, now_};
+  if (!attempt_) {
+    end({.causes = {stop_cause(request)}});
+    return;
   }
-  const std::optional<Duration>& patience = member.join.timeouts.stall_warn;
-  if (!std::exchange(any_rank_finished_, true) && patience) {
-    outlasting_notice_ = now_ + *patience;
-    check_by(outlasting_notice_);
-  }
-  if (member.has_finished()) ++finished_nodes_;
-  end_if_finished();
+  attempt_->is_last = true;
+  open_inquest(*attempt_, false).record_stop(request);
 }
 
-void Coordinator::end_if_finished() {
-  const int excused = absent_until_ == never ? absent_nodes_ : 0;
-  if (finished_nodes_ + excused == std::ssize(nodes_) && !inquest_ && !verdict_) end({});
+void Coordinator::on_abort(Cause cause) {
+  if (attempt_) {
+    attempt_->is_last = true;
+    open_inquest(*attempt_, false).record_fault(std::move(cause));
+  } else if (is_recovering()) {
+    end({.causes = {std::move(cause)}});
+  }
 }
 
 void Coordinator::on_relay(const Member& member, int signal) {
-  if (nodes_.empty() || (signal != SIGUSR1 && signal != SIGUSR2 && signal != SIGKILL)) return;
+  if (!has_started() || (signal != SIGUSR1 && signal != SIGUSR2 && signal != SIGKILL)) return;
   RelayRound& round = relays_[signal];
-  const int sender = member.assignment.node_rank;
   const bool is_echo = !round.senders.empty() && now_ - round.began < same_relay &&
-                       round.senders.insert(sender).second;
+                       round.senders.insert(member.arrival).second;
   if (is_echo) return;
-  round = {now_, {sender}};
+  round = {now_, {member.arrival}};
   broadcast(protocol::Relay{signal});
 }
 
@@ -164,9 +142,9 @@ void Coordinator::check_members() {
   next_check_ = never;
   for (auto entry = members_.begin(); entry != members_.end();) check_silence((entry++)->second);
   if (is_assembling()) tend_lobby();
-  if (now_ >= outlasting_notice_) note_outlasting_ranks();
+  if (attempt_ && now_ >= attempt_->outlasting_notice) note_outlasting_ranks(*attempt_);
   if (now_ >= absent_until_) stop_waiting_for_absent();
-  check_by(std::min({outlasting_notice_, leave_by_, absent_until_}));
+  check_by(std::min({attempt_ ? attempt_->outlasting_notice : never, leave_by_, absent_until_}));
   if (verdict_ && now_ < latecomers_until_) check_by(latecomers_until_);
   if (next_check_ != never) next_check_ = std::max(next_check_, now_ + check_spacing);
 }
@@ -174,8 +152,12 @@ void Coordinator::check_members() {
 void Coordinator::check_silence(Member& member) {
   if (member.gone) return;
   const Duration node_timeout = member.join.timeouts.node;
-  Duration limit = verdict_ ? 3 * timing::heartbeat(node_timeout) : node_timeout;
-  if (!member.link) limit = inquest_ ? timing::reconnect_after_failure : timing::reconnect;
+  // Once an attempt is over, there is no healthy job that a wrong guess could end.
+  Duration limit = verdict_ || is_recovering() ? 3 * timing::heartbeat(node_timeout) : node_timeout;
+  if (!member.link) {
+    const bool has_failed = is_recovering() || (attempt_ && attempt_->inquest);
+    limit = has_failed ? timing::reconnect_after_failure : timing::reconnect;
+  }
 
   const Duration silence = now_ - member.last_heard;
   if (silence >= limit && hears_nobody()) {
@@ -190,7 +172,7 @@ void Coordinator::check_silence(Member& member) {
   check_by(member.last_heard + limit);
 
   const Duration warning = timing::silence_warning(node_timeout);
-  if (nodes_.empty() || verdict_ || !member.link) return;
+  if (!member.is_running || !member.link) return;
   // While it is warned about, the next silence could begin at any moment.
   check_by((silence < warning ? member.last_heard : now_) + warning);
   if (silence >= warning && !std::exchange(member.warned_of_silence, true)) {
@@ -202,16 +184,19 @@ void Coordinator::check_silence(Member& member) {
 }
 
 void Coordinator::lose(Member& member, const std::string& how) {
-  if (is_assembling()) {
+  if (!verdict_ && !member.is_running) {
+    const std::string host = member.join.host;
+    const bool is_missed = member.last_rank.has_value();
     withdraw(member);
+    if (is_missed) broadcast(protocol::Notice{fmt::format("{} was lost: it {}", host, how)});
     return;
   }
   if (!std::exchange(member.gone, true)) --present_;
   // A node that is merely silent keeps its link, on which the verdict waits for it.
-  if (verdict_) {
+  if (!attempt_) {
     unlink(member);
   } else if (!member.has_finished()) {
-    open_inquest(false).record_loss(member.assignment.node_rank, how, member.last_heard);
+    open_inquest(*attempt_, false).record_loss(member.assignment.node_rank, how, member.last_heard);
   }
 }
 
@@ -219,59 +204,34 @@ void Coordinator::forgive(Duration absence) {
   for (auto& [token, member] : members_) {
     member.last_heard = std::min(now_, member.last_heard + absence);
   }
-  if (inquest_) inquest_->allow_more_time(absence);
-}
-
-Inquest& Coordinator::open_inquest(bool settle) {
-  if (inquest_) {
-    if (settling_ && !settle) {
-      settling_ = false;
-      broadcast(gather_message(*inquest_));
-    }
-    return *inquest_;
-  }
-  Inquest& inquest = inquest_.emplace(node_files(), nodes_.front()->join.timeouts.teardown, now_);
-  for (const Member* node : nodes_) {
-    if (node->gone && node->has_finished()) {
-      inquest.record_evidence(node->assignment.node_rank, {}, now_);
-    }
-  }
-  settling_ = settle;
-  broadcast(gather_message(inquest));
-  check_by(now_);
-  return inquest;
-}
-
-protocol::Gather Coordinator::gather_message(const Inquest& inquest) const {
-  return {.settle = settling_, .verdict_within = inquest.time_left(now_)};
+  if (attempt_ && attempt_->inquest) attempt_->inquest->allow_more_time(absence);
 }
 
 void Coordinator::end(Verdict verdict) {
-  if (!nodes_.empty()) {
+  if (has_started()) {
     verdict.elapsed = now_ - started_at_;
-    verdict.nodes = static_cast<int>(nodes_.size());
-    verdict.ranks = nodes_.front()->assignment.world_size;
+    verdict.nodes = node_count_;
+    verdict.ranks = world_size_;
+    verdict.attempts = attempt_number_ + 1;
+    verdict.earlier = recovery_.earlier();
   }
   for (Cause& cause : verdict.causes) make_printable(cause);
+  appoint_speaker();
   broadcast(verdict);
 
   // The other nodes' workers may need the store until their grace is over.
   Duration grace = 0s;
+  // Nodes that missed the join timeout have had their time.
+  bool awaits_latecomers = !has_started();
   for (auto& [token, member] : members_) {
     grace = std::max({grace, member.join.timeouts.shutdown, member.join.timeouts.teardown});
-    const bool ignored_inquest = inquest_ && !verdict.stopped() && member.link &&
-                                 inquest_->is_waiting_for(member.assignment.node_rank) &&
-                                 now_ - member.last_heard >= timing::answer;
-    if (ignored_inquest && !std::exchange(member.gone, true)) --present_;
+    awaits_latecomers = awaits_latecomers && now_ < member.join_deadline();
+    member.is_running = false;
   }
   leave_by_ = now_ + grace + timing::unkillable + timing::tell_latecomers;
-  // Nodes that missed the join timeout have had their time.
-  const bool timed_out = std::ranges::any_of(members_, [&](const auto& entry) {
-    return now_ >= entry.second.joined_at + entry.second.join.timeouts.join;
-  });
-  latecomers_until_ = now_ + (nodes_.empty() && !timed_out ? timing::tell_latecomers : 0s);
+  latecomers_until_ = now_ + (awaits_latecomers ? timing::tell_latecomers : 0s);
   verdict_ = std::move(verdict);
-  inquest_.reset();
+  attempt_.reset();
   check_by(now_);
 }
 
@@ -285,17 +245,6 @@ void Coordinator::broadcast(protocol::Message message) {
     if (member.link) send.links.push_back(*member.link);
   }
   actions_.emplace_back(std::move(send));
-}
-
-void Coordinator::deliver(const std::vector<Board::Reply>& replies) {
-  for (const Board::Reply& reply : replies) {
-    for (const int node_rank : reply.nodes) send(*nodes_[node_rank], reply.posting);
-  }
-  if (board_.is_overfull()) {
-    open_inquest(false).record_fault(rendezvous_cause(
-        fmt::format("the workers exchanged over {} of start-up data", size_text(Board::max_bytes)),
-        "send bulk data through collectives; the CPU back end suits up to about 500 ranks"));
-  }
 }
 
 void Coordinator::unlink(Member& member) {

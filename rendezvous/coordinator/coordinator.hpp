@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -15,6 +16,7 @@
 #include "rendezvous/coordinator/board.hpp"
 #include "rendezvous/coordinator/inquest.hpp"
 #include "rendezvous/coordinator/lobby.hpp"
+#include "rendezvous/coordinator/recovery.hpp"
 #include "rendezvous/stall/stall_desk.hpp"
 #include "rendezvous/stall/stragglers.hpp"
 
@@ -53,8 +55,11 @@ using Action = std::variant<Send, Close>;
 
 }  // namespace coordinator
 
-// One job, as the rendezvous server sees it: assembling, running, under inquest, or ended. It does
-// no I/O and reads no clock.
+// One job, as the rendezvous server sees it. It does no I/O and reads no clock.
+//
+//   assembling -> running -> under inquest -> ended
+//                    ^  |         |
+//                    recovering <-+
 class Coordinator {
  public:
   explicit Coordinator(std::string job_id, bool stands_alone = false)
@@ -65,88 +70,150 @@ class Coordinator {
   // When it wants a Tick.
   TimePoint next_wake() const;
 
+  bool has_started() const { return !run_.empty(); }
   bool has_ended() const { return verdict_.has_value(); }
+  bool may_restart() const { return recovery_.may_restart(); }
 
   // The job has ended, and nobody who could still ask for the verdict is left.
   bool is_done() const { return done_; }
 
-  // Nobody is waiting for it to start.
-  bool is_deserted() const { return is_assembling() && members_.empty(); }
-  bool is_over() const { return verdict_ && !nodes_.empty(); }
+  // Nobody is waiting for it to start, or to start again.
+  bool is_deserted() const { return !verdict_ && !attempt_ && members_.empty(); }
+  bool is_over() const { return verdict_ && has_started(); }
   const std::optional<Verdict>& verdict() const { return verdict_; }
   // Empty until it starts.
   const std::string& run() const { return run_; }
 
   const std::string& job_id() const { return job_id_; }
-  int attempt() const { return attempt_; }
+  int attempt() const { return attempt_number_; }
 
  private:
+  // A node's part in the attempt that runs.
+  struct Part {
+    bool is_newcomer = false;  // it was in no attempt just before
+    bool is_absent = false;    // it stands for a node that has not come back to a restarted server
+    bool is_ready = false;
+    std::set<int> finished_ranks;
+  };
+
   struct Member : Applicant {
     std::optional<LinkId> link;
     TimePoint last_heard;  // or when its link closed
     TimePoint joined_at;
-    bool is_absent = false;  // it stands for a node that has not come back to a restarted server
-    bool is_ready = false;
     bool warned_of_silence = false;
     bool gone = false;  // lost, or said goodbye
+
+    std::string identity;  // which an agent that replaces it on its host inherits
+    std::string lasting_suspicion;
+    // The end of an attempt that it has yet to confirm.
+    std::shared_ptr<const protocol::Restart> clearing;
+
+    bool is_running = false;
     protocol::Assignment assignment;
-    std::set<int> finished_ranks;
+    Part part;
 
     bool has_finished() const {
-      return !is_absent && std::ssize(finished_ranks) == assignment.workers;
+      return is_running && std::ssize(part.finished_ranks) == assignment.workers;
     }
+    const std::string& objection() const { return join.unfit.empty() ? suspicion : join.unfit; }
+    TimePoint join_deadline() const { return joined_at + join.timeouts.join - join.waited; }
   };
 
-  // Assembling: in coordinator_joining.cpp.
-  void on_join(coordinator::Received& received, protocol::Join& join);
-  void on_rival(LinkId link, const protocol::Join& join, bool is_another_node);
-  void admit(LinkId link, Applicant applicant);
-  void rebind(Member& member, LinkId link);
-  void refuse(LinkId link, const Cause& cause);
-  void refuse_stranger(LinkId link, const Cause& cause);
-  void withdraw(Member& member);
-  void tend_lobby();
-  void start();
-  void on_ready(Member& member);
+  struct Attempt {
+    std::vector<Member*> nodes;  // by node rank
+    TimePoint began;
+    std::deque<Member> stand_ins;
+    int absent_nodes = 0;
+    int ready_nodes = 0;
+    int finished_nodes = 0;
+    bool any_rank_finished = false;
+    TimePoint outlasting_notice = never;
+    TimePoint growth_due = never;
+    Board board;
+    std::optional<StallDesk> desk;
+    std::optional<Stragglers> stragglers;
+    std::optional<Inquest> inquest;
+    bool settling = false;
+    bool is_last = false;  // a stop or an abort has come
+  };
 
-  // Only for a server that stands alone: in coordinator_resuming.cpp.
-  bool can_resume(const protocol::Join& join) const;
-  void resume(LinkId link, Applicant applicant);
-  bool hears_nobody() const;
-  void forget_job();
-  void stop_waiting_for_absent();
+  struct RelayRound {
+    TimePoint began;
+    std::set<std::uint64_t> senders;
+  };
 
-  // Stalls: in coordinator_watching.cpp.
-  std::vector<NodeFile> node_files() const;
-  void on_progress(const Member& member, protocol::Message& message);
-  void tend_desk();
-  void note_outlasting_ranks();
-
-  void end_if_finished();
-  void on_message(Member& member, protocol::Message& message);
-  void on_finished(Member& member, const std::vector<int>& ranks);
+  // Links and silence: in coordinator.cpp.
+  void on_message(Member& member, protocol::Envelope& envelope);
+  void on_stop(const Member& member, int signal);
+  void on_abort(Cause cause);
   void on_relay(const Member& member, int signal);
   void on_closed(LinkId link);
   void check_members();
   void check_silence(Member& member);
   void lose(Member& member, const std::string& how);
   void forgive(Duration absence);
-
-  Inquest& open_inquest(bool settle);
-  protocol::Gather gather_message(const Inquest& inquest) const;
   void end(Verdict verdict);
-
   void send(const Member& member, protocol::Message message);
   void broadcast(protocol::Message message);
-  void deliver(const std::vector<Board::Reply>& replies);
   void unlink(Member& member);
   void check_by(TimePoint deadline) { next_check_ = std::min(next_check_, deadline); }
-  bool is_assembling() const { return nodes_.empty() && !verdict_; }
+
+  // Who gets in: in coordinator_joining.cpp.
+  void on_join(coordinator::Received& received, protocol::Join& join);
+  void on_rival(LinkId link, const protocol::Join& join, bool is_another_node);
+  void on_latecomer(LinkId link, Applicant applicant);
+  Member& enrol(LinkId link, Applicant applicant);
+  void admit(LinkId link, Applicant applicant);
+  void rebind(Member& member, LinkId link);
+  void refuse(LinkId link, const Cause& cause);
+  void refuse_stranger(LinkId link, const Cause& cause);
+  void withdraw(Member& member);
+  void tend_lobby();
+
+  // One attempt: in coordinator_running.cpp.
+  void start();
+  void on_report(Attempt& attempt, Member& member, protocol::Message& message);
+  void on_ready(Attempt& attempt, Member& member);
+  void on_finished(Attempt& attempt, Member& member, const std::vector<int>& ranks);
+  void end_if_finished(Attempt& attempt);
+  void deliver(Attempt& attempt, const std::vector<Board::Reply>& replies);
+  Inquest& open_inquest(Attempt& attempt, bool settle);
+  protocol::Gather gather_message(const Attempt& attempt, const Inquest& inquest) const;
+  void close_inquest(Attempt& attempt, const Inquest& inquest, Verdict verdict);
+  Verdict measured(const Attempt& attempt, Verdict verdict) const;
+
+  // Stalls: in coordinator_watching.cpp.
+  static std::vector<NodeFile> node_files(const Attempt& attempt);
+  void on_progress(Attempt& attempt, const Member& member, protocol::Message& message);
+  void tend_desk(Attempt& attempt);
+  void note_outlasting_ranks(Attempt& attempt);
+
+  // From one attempt to the next: in coordinator_restarting.cpp.
+  Recovery::Circumstances weigh(Attempt& attempt, const Cause& cause);
+  void restart(Attempt& attempt, protocol::Restart order, Duration pause);
+  void admit_to_started_job(LinkId link, Applicant applicant);
+  void on_cleared(Member& member, const protocol::Cleared& cleared, int of_attempt);
+  void reassess(Member& member);
+  void say_if_set_aside(const Member& member);
+  void tend_recovery();
+  void give_up_recovery(Duration waited);
+  void tend_growth(Attempt& attempt);
+  void send_status(const Member& member);
+  void appoint_speaker();
+
+  // Only for a server that stands alone: in coordinator_resuming.cpp.
+  void on_returning(LinkId link, Applicant applicant);
+  void catch_up(const protocol::Join& join, const protocol::Standing& standing);
+  void resume(Attempt& attempt, LinkId link, Applicant applicant, protocol::Assignment held);
+  void stop_waiting_for_absent();
+  bool hears_nobody() const;
+  void forget_job();
+
+  bool is_assembling() const { return !has_started() && !verdict_; }
+  bool is_recovering() const { return has_started() && !attempt_ && !verdict_; }
 
   std::string job_id_;
   bool stands_alone_;
-  std::string run_;
-  int attempt_ = 0;
   TimePoint now_;
   std::vector<coordinator::Action> actions_;
   TimePoint next_check_ = never;
@@ -154,6 +221,8 @@ class Coordinator {
   std::map<std::string, Member> members_;  // by token
   std::unordered_map<LinkId, Member*> links_;
   int present_ = 0;  // members that are not gone
+  std::uint64_t arrivals_ = 0;
+  std::map<int, RelayRound> relays_;  // by signal
 
   Lobby lobby_;
   int expected_nodes_ = 0;
@@ -162,26 +231,21 @@ class Coordinator {
   std::optional<Cause> stranger_;
   TimePoint stranger_deadline_ = never;
 
-  std::vector<Member*> nodes_;  // by node rank, once the job has started
+  std::string run_;
   TimePoint started_at_;
-  std::deque<Member> stand_ins_;
-  int absent_nodes_ = 0;
+  std::optional<protocol::Peer> server_node_;
+  int attempt_number_ = 0;          // of the latest
+  std::optional<Attempt> attempt_;  // while one runs
+  int node_count_ = 0;              // of the latest, and likewise
+  int world_size_ = 0;
   TimePoint absent_until_ = never;
-  int ready_nodes_ = 0;
-  int finished_nodes_ = 0;
-  TimePoint outlasting_notice_ = never;
-  bool any_rank_finished_ = false;
-  Board board_;
-  struct RelayRound {
-    TimePoint began;
-    std::set<int> senders;
-  };
-  std::map<int, RelayRound> relays_;  // by signal
 
-  std::optional<StallDesk> desk_;
-  std::optional<Stragglers> stragglers_;
-  std::optional<Inquest> inquest_;
-  bool settling_ = false;
+  Recovery recovery_;
+  int clearing_nodes_ = 0;
+  TimePoint pause_until_;
+  TimePoint short_since_ = never;                     // of the minimum
+  std::multimap<std::string, std::string> departed_;  // identities by host
+  std::string speaker_;                               // a token
 
   std::optional<Verdict> verdict_;
   TimePoint latecomers_until_;

@@ -1,10 +1,9 @@
-// The coordinator up to the start of the job: who gets in, and how long the others wait.
+// Who gets into a job, and how long its nodes wait for its first start.
 
 #include <algorithm>
 #include <utility>
 
 #include "rendezvous/coordinator/admission.hpp"
-#include "rendezvous/coordinator/assignments.hpp"
 #include "rendezvous/coordinator/coordinator.hpp"
 
 namespace ddprun {
@@ -29,23 +28,30 @@ void Coordinator::on_join(coordinator::Received& received, protocol::Join& join)
     on_rival(link, join, known == members_.end() && received.envelope.job_id == job_id_);
   } else if (known != members_.end()) {
     rebind(known->second, link);
-  } else if (!join.resuming &&
-             (is_over() || (join.is_searching && received.envelope.job_id != job_id_))) {
+  } else if (!join.run.empty()) {
+    on_returning(link, {std::move(join), std::move(received.addresses)});
+  } else if (is_over() || (join.is_searching && received.envelope.job_id != job_id_)) {
     // It belongs to the next job on this port, or to one on another port, and will redial.
     actions_.emplace_back(coordinator::Close{link});
-  } else if (can_resume(join)) {
-    resume(link, {std::move(join), std::move(received.addresses)});
-  } else if (join.resuming) {
-    refuse(link, job_went_on_without(join));
   } else if (received.envelope.job_id != job_id_) {
     refuse_stranger(link, different_job_id(job_id_, received.envelope.job_id, join));
-  } else if (!nodes_.empty()) {
-    const int count = static_cast<int>(nodes_.size());
-    Cause cause = job_is_full(count, join);
-    if (const auto objection = lobby_.objection(join)) cause.evidence.push_back(objection->summary);
-    refuse_stranger(link, cause);
+  } else if (has_started()) {
+    on_latecomer(link, {std::move(join), std::move(received.addresses)});
   } else {
     admit(link, {std::move(join), std::move(received.addresses)});
+  }
+}
+
+void Coordinator::on_latecomer(LinkId link, Applicant applicant) {
+  const protocol::Join& join = applicant.join;
+  if (!may_restart()) {
+    Cause cause = job_is_full(node_count_, join);
+    if (const auto objection = lobby_.objection(join)) cause.evidence.push_back(objection->summary);
+    refuse_stranger(link, cause);
+  } else if (const auto cause = join.fault ? join.fault : lobby_.disagreement(join)) {
+    refuse_stranger(link, *cause);
+  } else {
+    admit_to_started_job(link, std::move(applicant));
   }
 }
 
@@ -61,16 +67,23 @@ void Coordinator::on_rival(LinkId link, const protocol::Join& join, bool is_anot
   if (is_assembling()) end({.causes = {*objection}});
 }
 
-void Coordinator::admit(LinkId link, Applicant applicant) {
+Coordinator::Member& Coordinator::enrol(LinkId link, Applicant applicant) {
   Member& member = members_[applicant.join.token];
   static_cast<Applicant&>(member) = std::move(applicant);
+  member.arrival = arrivals_++;
+  member.identity = member.join.token;
   member.link = link;
   member.last_heard = member.joined_at = now_;
   links_[link] = &member;
   ++present_;
+  return member;
+}
+
+void Coordinator::admit(LinkId link, Applicant applicant) {
+  const Member& member = enrol(link, std::move(applicant));
   const protocol::Join& join = member.join;
   if (expected_nodes_ == 0) expected_nodes_ = join.nodes.max;
-  check_by(now_ + std::min(announcement_delay, join.timeouts.join));
+  check_by(std::min(now_ + announcement_delay, member.join_deadline()));
 
   if (verdict_) {
     send(member, *verdict_);
@@ -96,14 +109,8 @@ void Coordinator::rebind(Member& member, LinkId link) {
   member.link = link;
   member.last_heard = now_;
   links_[link] = &member;
-  if (verdict_) {
-    send(member, *verdict_);
-  } else if (nodes_.empty()) {
-    send(member, protocol::Waiting{lobby_.status()});
-  } else {
-    send(member, member.assignment);
-    if (inquest_) send(member, gather_message(*inquest_));
-  }
+  if (!speaker_.empty()) send(member, protocol::Floor{member.join.token == speaker_});
+  send_status(member);
 }
 
 void Coordinator::refuse(LinkId link, const Cause& cause) {
@@ -125,17 +132,20 @@ void Coordinator::refuse_stranger(LinkId link, const Cause& cause) {
 void Coordinator::withdraw(Member& member) {
   unlink(member);
   lobby_.remove(member);
-  --present_;
+  if (!member.gone) --present_;
+  if (member.clearing) --clearing_nodes_;
+  if (!recovery_.is_forgotten(member.identity))
+    departed_.emplace(member.join.host, member.identity);
+  const bool was_speaker = member.join.token == speaker_;
   members_.erase(members_.find(member.join.token));
+  if (was_speaker) appoint_speaker();
   if (!lobby_.has_minimum()) last_call_ = never;
   check_by(now_ + announcement_delay);
 }
 
 void Coordinator::tend_lobby() {
   if (members_.empty()) return;
-  const auto deadline_of = [](const auto& entry) {
-    return entry.second.joined_at + entry.second.join.timeouts.join;
-  };
+  const auto deadline_of = [](const auto& entry) { return entry.second.join_deadline(); };
   const auto& impatient = *std::ranges::min_element(members_, {}, deadline_of);
   const TimePoint deadline = deadline_of(impatient);
 
@@ -153,29 +163,6 @@ void Coordinator::tend_lobby() {
       announced_status_ = std::move(status);
       broadcast(protocol::Waiting{announced_status_});
     }
-  }
-}
-
-void Coordinator::start() {
-  const Lobby::Order order = lobby_.order();
-  if (!order.note.empty()) broadcast(protocol::Notice{order.note});
-  started_at_ = now_;
-  for (protocol::Assignment& assignment : assign(order.nodes)) {
-    Member& member = members_.at(order.nodes[assignment.node_rank]->join.token);
-    run_ = assignment.run;
-    member.assignment = std::move(assignment);
-    nodes_.push_back(&member);
-    send(member, member.assignment);
-  }
-}
-
-// No worker starts before every node has passed its checks and node 0 serves the store.
-void Coordinator::on_ready(Member& member) {
-  // In a resumed job, the others may have started before the server went away.
-  if (!stand_ins_.empty() || ready_nodes_ == std::ssize(nodes_)) {
-    send(member, protocol::Start{});
-  } else if (!std::exchange(member.is_ready, true) && ++ready_nodes_ == std::ssize(nodes_)) {
-    broadcast(protocol::Start{});
   }
 }
 

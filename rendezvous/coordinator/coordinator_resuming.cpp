@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "rendezvous/coordinator/admission.hpp"
 #include "rendezvous/coordinator/coordinator.hpp"
 #include "rendezvous/protocol/timing.hpp"
 #include "rendezvous/verdict/wording.hpp"
@@ -16,63 +17,93 @@ constexpr Duration time_to_return = 10s;
 
 }  // namespace
 
-bool Coordinator::can_resume(const protocol::Join& join) const {
-  if (!stands_alone_ || !join.resuming || !join.held) return false;
-  const protocol::Assignment& held = *join.held;
-  return is_deserted() || (held.run == run_ && held.node_count == std::ssize(nodes_) &&
-                           nodes_[held.node_rank]->is_absent);
-}
-
-void Coordinator::resume(LinkId link, Applicant applicant) {
-  Member& member = members_[applicant.join.token];
-  static_cast<Applicant&>(member) = std::move(applicant);
-  member.assignment = member.join.held.value_or(protocol::Assignment{});
-  member.joined_at = now_;
-
-  if (nodes_.empty()) {
-    run_ = member.assignment.run;
-    started_at_ = now_ - member.join.running_for;
-    absent_nodes_ = member.assignment.node_count;
-    absent_until_ = now_ + time_to_return;
-    for (int node_rank = 0; node_rank < absent_nodes_; ++node_rank) {
-      Member& stand_in = stand_ins_.emplace_back();
-      stand_in.is_absent = stand_in.gone = true;
-      stand_in.join = {.host = "not heard from since the server came back",
-                       .timeouts = member.join.timeouts};
-      stand_in.assignment = {
-          .node_rank = node_rank, .workers = 0, .world_size = member.assignment.world_size};
-      nodes_.push_back(&stand_in);
+void Coordinator::on_returning(LinkId link, Applicant applicant) {
+  const protocol::Join& join = applicant.join;
+  const std::optional<protocol::Standing> standing = join.standing;
+  if (stands_alone_ && standing && standing->held && !verdict_) {
+    const bool is_ahead = join.run == run_ && std::pair(standing->attempt, standing->is_over) >
+                                                  std::pair(attempt_number_, is_recovering());
+    if (!has_started() || is_ahead) catch_up(join, *standing);
+    if (join.run == run_) recovery_.learn(*standing);
+    const protocol::Assignment& held = *standing->held;
+    if (attempt_ && join.run == run_ && standing->attempt == attempt_number_ &&
+        held.node_count == node_count_ && attempt_->nodes[held.node_rank]->part.is_absent) {
+      resume(*attempt_, link, std::move(applicant), held);
+      return;
     }
   }
-  nodes_[member.assignment.node_rank] = &member;
-  desk_.reset();
-  stragglers_.reset();
-  ++present_;
-  if (--absent_nodes_ == 0) absent_until_ = never;
-  rebind(member, link);
+  if (join.run == run_ && may_restart()) {
+    admit_to_started_job(link, std::move(applicant));
+  } else {
+    refuse(link, job_went_on_without(join));
+  }
+}
+
+// The first to return may have been left behind long ago, so the furthest is believed.
+void Coordinator::catch_up(const protocol::Join& join, const protocol::Standing& standing) {
+  if (attempt_) restart(*attempt_, {.is_late = true}, 0s);
+  if (!has_started()) {
+    run_ = join.run;
+    recovery_ = Recovery(join);
+    announced_status_.clear();
+  }
+  for (auto& [token, member] : members_) member.last_rank.reset();
+  const protocol::Assignment held = standing.held.value_or(protocol::Assignment{});
+  started_at_ = now_ - standing.running_for;
+  attempt_number_ = standing.attempt;
+  node_count_ = held.node_count;
+  world_size_ = held.world_size;
+  absent_until_ = now_ + time_to_return;
+  check_by(now_);
+  if (!standing.is_over) attempt_.emplace(Attempt{.began = now_, .absent_nodes = node_count_});
+
+  for (int node_rank = 0; attempt_ && node_rank < node_count_; ++node_rank) {
+    Member& stand_in = attempt_->stand_ins.emplace_back();
+    stand_in.part.is_absent = stand_in.gone = true;
+    stand_in.join = {.host = "not heard from since the server came back",
+                     .timeouts = join.timeouts};
+    stand_in.assignment = {.node_rank = node_rank, .workers = 0};
+    attempt_->nodes.push_back(&stand_in);
+  }
+  for (const auto& [token, member] : members_) send_status(member);
+}
+
+void Coordinator::resume(Attempt& attempt, LinkId link, Applicant applicant,
+                         protocol::Assignment held) {
+  Member& member = enrol(link, std::move(applicant));
+  member.is_running = true;
+  member.last_rank = held.node_rank;
+  member.assignment = std::move(held);
+  reassess(member);
+  attempt.nodes[member.assignment.node_rank] = &member;
+  attempt.desk.reset();
+  attempt.stragglers.reset();
+  if (--attempt.absent_nodes == 0) absent_until_ = never;
+  send_status(member);
   check_by(now_);
 }
 
 // They may have finished meanwhile, so their absence alone ends nothing.
 void Coordinator::stop_waiting_for_absent() {
   absent_until_ = never;
+  if (!attempt_) return;
   std::vector<int> absent;
-  for (const Member* node : nodes_) {
-    if (node->is_absent) absent.push_back(node->assignment.node_rank);
+  for (const Member* node : attempt_->nodes) {
+    if (node->part.is_absent) absent.push_back(node->assignment.node_rank);
   }
-  if (verdict_) return;
   broadcast(protocol::Notice{fmt::format(
       "{} did not come back to the rendezvous server, so the verdict will cover only the others",
       rank_list(absent, "node"))});
-  end_if_finished();
+  end_if_finished(*attempt_);
 }
 
 // When every node falls silent at once, it is the server that is cut off.
 bool Coordinator::hears_nobody() const {
-  if (!stands_alone_ || nodes_.empty() || inquest_ || verdict_) return false;
-  return std::ranges::all_of(nodes_, [this](const Member* node) {
-    return node->gone || !node->link ||
-           now_ - node->last_heard >= 2 * timing::heartbeat(node->join.timeouts.node);
+  if (!stands_alone_ || !attempt_ || attempt_->inquest) return false;
+  return std::ranges::all_of(members_, [this](const auto& entry) {
+    const Member& node = entry.second;
+    return node.gone || !node.link ||
+           now_ - node.last_heard >= 2 * timing::heartbeat(node.join.timeouts.node);
   });
 }
 

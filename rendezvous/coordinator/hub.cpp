@@ -55,23 +55,42 @@ std::optional<Hub::Serial> Hub::route(const coordinator::Received& received) {
     return std::nullopt;
   }
 
-  Serial serial = 0;
-  if (join->held) {
-    const auto failure =
-        std::ranges::find(failures_, join->held->run, [](auto& each) { return each.first; });
-    if (failure != failures_.end()) {
-      dismiss(link, job_id, failure->second);
-      return std::nullopt;
-    }
-    const auto running = by_run_.find(join->held->run);
-    serial = running != by_run_.end() ? running->second : open(job_id);
-  } else {
+  std::optional<Serial> serial;
+  if (join->run.empty()) {
     const auto latest = by_id_.find(job_id);
     const bool is_open = latest != by_id_.end() && !jobs_.at(latest->second).coordinator.is_over();
     serial = by_id_[job_id] = is_open ? latest->second : open(job_id);
+  } else {
+    serial = route_returning(link, job_id, *join);
   }
-  by_link_[link] = serial;
-  jobs_.at(serial).links.insert(link);
+  if (!serial) return std::nullopt;
+  by_link_[link] = *serial;
+  jobs_.at(*serial).links.insert(link);
+  return serial;
+}
+
+std::optional<Hub::Serial> Hub::route_returning(LinkId link, const std::string& job_id,
+                                                const protocol::Join& join) {
+  const auto ended = std::ranges::find(verdicts_, join.run, [](auto& each) { return each.first; });
+  if (ended != verdicts_.end()) {
+    dismiss(link, job_id, ended->second);
+    return std::nullopt;
+  }
+  if (const auto running = by_run_.find(join.run); running != by_run_.end()) return running->second;
+  // A spare cannot say where its job stands, and dials again until another node has.
+  if (!join.standing || !join.standing->held) {
+    actions_.emplace_back(coordinator::Close{link});
+    return std::nullopt;
+  }
+  if (!join.may_restart()) return open(job_id);
+
+  // New nodes that came first meant to join this job.
+  const auto latest = by_id_.find(job_id);
+  const Coordinator* const other =
+      latest == by_id_.end() ? nullptr : &jobs_.at(latest->second).coordinator;
+  if (other != nullptr && !other->has_started() && !other->has_ended()) return latest->second;
+  const Serial serial = open(job_id);
+  if (other == nullptr || other->has_ended()) by_id_[job_id] = serial;
   return serial;
 }
 
@@ -132,9 +151,9 @@ void Hub::close(Serial serial) {
   if (job.run.empty()) return;
   if (!verdict) {
     observer_(job.coordinator.job_id(), "forgotten");
-  } else if (!verdict->succeeded()) {
-    if (failures_.size() == remembered_failures) failures_.pop_front();
-    failures_.emplace_back(job.run, *verdict);
+  } else if (!verdict->succeeded() || job.coordinator.may_restart()) {
+    if (verdicts_.size() == remembered_verdicts) verdicts_.pop_front();
+    verdicts_.emplace_back(job.run, *verdict);
   }
 }
 

@@ -16,8 +16,8 @@ namespace ddprun {
 // Hands each connection's events to its job's coordinator. Like them, it does no I/O.
 class Hub {
  public:
-  // A node that was cut off may come back long after its job has failed, and must hear of it.
-  static constexpr std::size_t remembered_failures = 256;
+  // A node that was cut off may come back long after its job has ended, and must hear of it.
+  static constexpr std::size_t remembered_verdicts = 256;
 
   // `what` is "started", "resumed", "succeeded", "failed", "stopped" or "forgotten".
   using Observer = std::function<void(const std::string& job_id, std::string_view what)>;
@@ -46,6 +46,8 @@ class Hub {
   };
 
   std::optional<Serial> route(const coordinator::Received& received);
+  std::optional<Serial> route_returning(LinkId link, const std::string& job_id,
+                                        const protocol::Join& join);
   Serial open(const std::string& job_id);
   void step_job(Serial serial, coordinator::Event event, TimePoint now);
   void observe(Serial serial, Job& job, bool is_resuming);
@@ -56,10 +58,10 @@ class Hub {
   std::map<Serial, Job> jobs_;
   Serial next_serial_ = 0;
   std::unordered_map<LinkId, Serial> by_link_;
-  std::unordered_map<std::string, Serial> by_id_;  // the latest that was not resumed
+  std::unordered_map<std::string, Serial> by_id_;  // the one that new nodes belong to
   std::unordered_map<std::string, Serial> by_run_;
   std::set<std::pair<TimePoint, Serial>> wakes_;
-  std::deque<std::pair<std::string, Verdict>> failures_;  // by run
+  std::deque<std::pair<std::string, Verdict>> verdicts_;  // by run
   std::vector<coordinator::Action> actions_;
 };
 

@@ -22,27 +22,52 @@ bool comes_first(const Applicant* left, const Applicant* right) {
   return natural_less(left->join.host, right->join.host);
 }
 
+// A launcher started it as a spare.
+bool is_reserve(const Applicant& applicant) {
+  return applicant.join.voice >= applicant.join.nodes.max;
+}
+
 }  // namespace
 
 std::optional<Cause> Lobby::objection(const protocol::Join& arriving) const {
-  if (present_.empty()) return std::nullopt;
-  if (arriving.nodes != nodes_)
-    return different_node_count(present_.begin()->second->join, arriving);
-  if (const auto rival = claims_.find(claim_of(arriving).value_or(-1)); rival != claims_.end()) {
-    return repeated_node_rank(rival->second->join, arriving);
-  }
-  return std::nullopt;
+  const auto rivals = claims_.find(claim_of(arriving).value_or(-1));
+  const std::optional<Cause> cause = disagreement(arriving);
+  return cause || rivals == claims_.end()
+             ? cause
+             : repeated_node_rank(rivals->second.front()->join, arriving);
+}
+
+std::optional<Cause> Lobby::disagreement(const protocol::Join& arriving) const {
+  return present_.empty() ? std::nullopt
+                          : different_settings(present_.begin()->second->join, arriving);
 }
 
 void Lobby::add(const Applicant& applicant) {
   nodes_ = applicant.join.nodes;
   present_[applicant.join.token] = &applicant;
-  if (const auto claim = claim_of(applicant.join)) claims_[*claim] = &applicant;
+  if (const auto claim = claim_of(applicant.join)) {
+    claims_[*claim].push_back(&applicant);
+    ++claimants_;
+  }
+  suspects_ += applicant.suspicion.empty() ? 0 : 1;
+  reserves_ += is_reserve(applicant) ? 1 : 0;
 }
 
 void Lobby::remove(const Applicant& applicant) {
-  present_.erase(applicant.join.token);
-  if (const auto claim = claim_of(applicant.join)) claims_.erase(*claim);
+  if (present_.erase(applicant.join.token) == 0) return;
+  if (const auto claim = claim_of(applicant.join)) {
+    std::erase(claims_[*claim], &applicant);
+    if (claims_[*claim].empty()) claims_.erase(*claim);
+    --claimants_;
+  }
+  suspects_ -= applicant.suspicion.empty() ? 0 : 1;
+  reserves_ -= is_reserve(applicant) ? 1 : 0;
+}
+
+int Lobby::size() const { return static_cast<int>(present_.size() + claims_.size()) - claimants_; }
+
+int Lobby::next_size() const {
+  return std::min(size(), std::clamp(size() - suspects_, nodes_.min, nodes_.max));
 }
 
 std::string Lobby::status() const {
@@ -68,43 +93,67 @@ std::string Lobby::whom() const {
 }
 
 Cause Lobby::timeout_cause(Duration waited) const {
-  constexpr std::size_t most_hosts = 12;
   Cause cause = rendezvous_cause(
       fmt::format("only {} of {} nodes joined within {}; missing: {}", present_.size(), nodes_.min,
                   duration_text(waited), whom()),
       "start ddprun on every node (under Slurm, through srun) with the same endpoint, and check "
       "that they can reach it; --join-timeout waits longer");
-  std::vector<std::string> hosts;
-  hosts.reserve(present_.size());
-  for (const auto& [token, applicant] : present_) hosts.push_back(applicant->join.host);
-  std::ranges::sort(hosts, natural_less);
-  if (hosts.size() > most_hosts) {
-    hosts.resize(most_hosts);
-    hosts.emplace_back("...");
-  }
-  cause.evidence.push_back("joined: " + join(hosts, ", "));
+  cause.evidence.push_back("joined: " + hosts());
   return cause;
 }
 
+std::string Lobby::hosts() const {
+  constexpr std::size_t most_hosts = 12;
+  std::vector<std::string> names;
+  names.reserve(present_.size());
+  for (const auto& [token, applicant] : present_) names.push_back(applicant->join.host);
+  std::ranges::sort(names, natural_less);
+  if (names.size() > most_hosts) {
+    names.resize(most_hosts);
+    names.emplace_back("...");
+  }
+  return join(names, ", ");
+}
+
+std::vector<const Applicant*> Lobby::choose() const {
+  std::vector<const Applicant*> chosen;
+  chosen.reserve(present_.size());
+  for (const auto& [token, applicant] : present_) chosen.push_back(applicant);
+  std::ranges::sort(chosen, {}, [](const Applicant* each) {
+    return std::tuple(!each->suspicion.empty(), !each->last_rank, !each->join.hosts_server,
+                      is_reserve(*each), each->arrival);
+  });
+  std::set<int> claimed;
+  std::erase_if(chosen, [&](const Applicant* each) {
+    const std::optional<int> claim = claim_of(each->join);
+    return claim && !claimed.insert(*claim).second;
+  });
+  chosen.resize(next_size());
+  return chosen;
+}
+
 Lobby::Order Lobby::order() const {
-  Order order{.nodes = std::vector<const Applicant*>(present_.size())};
+  std::vector<const Applicant*> unplaced = choose();
+  Order order{.nodes = std::vector<const Applicant*>(unplaced.size())};
   std::set<int> seen;
-  for (const auto& [token, applicant] : present_) {
+  for (const Applicant* applicant : unplaced) {
     const std::optional<int> rank = applicant->join.node_rank;
     if (rank && !seen.insert(*rank).second) {
       order.note = fmt::format("--node-rank {} is repeated, so it is ignored, as c10d does", *rank);
     }
   }
 
-  std::vector<const Applicant*> unplaced;
-  for (const auto& [token, applicant] : present_) {
-    const auto rank = order.note.empty() ? applicant->join.node_rank : claim_of(applicant->join);
-    if (rank && *rank < std::ssize(order.nodes)) {
-      order.nodes[*rank] = applicant;
-    } else {
-      unplaced.push_back(applicant);
-    }
-  }
+  const auto grant = [&](auto wish_of) {
+    std::erase_if(unplaced, [&](const Applicant* each) {
+      const std::optional<int> rank = wish_of(*each);
+      if (!rank || *rank >= std::ssize(order.nodes) || order.nodes[*rank] != nullptr) return false;
+      order.nodes[*rank] = each;
+      return true;
+    });
+  };
+  grant([](const Applicant& each) { return claim_of(each.join); });
+  grant([](const Applicant& each) { return each.last_rank; });
+  if (order.note.empty()) grant([](const Applicant& each) { return each.join.node_rank; });
   std::ranges::stable_sort(unplaced, comes_first);
   auto next = unplaced.begin();
   for (const Applicant*& place : order.nodes) {

@@ -9,16 +9,24 @@
 
 namespace ddprun {
 
-// The nodes that wait for a job to start. It refers to applicants and does not own them.
+// The nodes that could be in a job's next attempt, and the choice among them. It refers to
+// applicants and does not own them, and one must not change while it is here.
 class Lobby {
  public:
   // What stands against this node, if anything.
   std::optional<Cause> objection(const protocol::Join& arriving) const;
+  // The same but for its node rank, which a replacement shares with the node that it replaces.
+  std::optional<Cause> disagreement(const protocol::Join& arriving) const;
   void add(const Applicant& applicant);
   void remove(const Applicant& applicant);
 
-  bool is_full() const { return !present_.empty() && std::ssize(present_) == nodes_.max; }
-  bool has_minimum() const { return !present_.empty() && std::ssize(present_) >= nodes_.min; }
+  // How many could run together.
+  int size() const;
+  // How many of them would.
+  int next_size() const;
+  bool is_full() const { return !present_.empty() && size() - reserves_ >= nodes_.max; }
+  bool has_minimum() const { return !present_.empty() && size() >= nodes_.min; }
+  std::string hosts() const;
 
   // "1 of 2 nodes joined; waiting for node rank 1".
   std::string status() const;
@@ -29,15 +37,20 @@ class Lobby {
     std::string note;
   };
 
-  // Node ranks where given; then the server's node; then natural order of host names.
+  // Nodes keep the ranks that they had or were given, where they can. Then comes the server's node,
+  // and the rest in natural order of host names.
   Order order() const;
 
  private:
   std::string whom() const;
+  std::vector<const Applicant*> choose() const;
 
   protocol::NodeRange nodes_;
-  std::map<std::string, const Applicant*> present_;  // by token
-  std::map<int, const Applicant*> claims_;           // binding node ranks
+  std::map<std::string, const Applicant*> present_;      // by token
+  std::map<int, std::vector<const Applicant*>> claims_;  // binding node ranks
+  int claimants_ = 0;
+  int suspects_ = 0;
+  int reserves_ = 0;
 };
 
 }  // namespace ddprun

@@ -20,7 +20,7 @@ BOOST_DESCRIBE_ENUM(Finding, running, paused, dying, leaving, finished, not_star
                     ambiguous, timed_out, lost_peer)
 BOOST_DESCRIBE_STRUCT(WorkerReport, (),
                       (rank, local_rank, pid, gpu, finding, alive, age, exit_code, signal,
-                       predicate, summary, evidence, advice))
+                       predicate, summary, evidence, advice, is_hardware))
 
 BOOST_DESCRIBE_STRUCT(Collective, (), (number, name, size))
 BOOST_DESCRIBE_STRUCT(GroupProgress, (),
@@ -40,21 +40,27 @@ BOOST_DESCRIBE_STRUCT(Timeouts, (), (join, last_call, node, shutdown, teardown, 
 BOOST_DESCRIBE_STRUCT(Join, (),
                       (token, host, nodes, node_rank, node_rank_is_hint, workers, gpus, role,
                        dialed_address, advertised_address, addresses, store_port, probe_port,
-                       timeouts, hosts_server, resuming, seeking_rival, is_searching, fault, held,
-                       running_for))
+                       timeouts, waited, policy, voice, hosts_server, seeking_rival, is_searching,
+                       fault, run, standing, unfit))
+BOOST_DESCRIBE_STRUCT(RestartPolicy, (), (max_restarts, fatal_codes))
+BOOST_DESCRIBE_STRUCT(Standing, (), (attempt, is_over, restarts, running_for, held, earlier))
+BOOST_DESCRIBE_STRUCT(Abort, (), (cause))
+BOOST_DESCRIBE_STRUCT(Cleared, (), (store_port, probe_port, unfit))
+BOOST_DESCRIBE_STRUCT(Restart, (), (run, attempt, restarts, verdict, plan, is_late))
+BOOST_DESCRIBE_STRUCT(Floor, (), (is_yours))
 BOOST_DESCRIBE_STRUCT(Alarm, (), (settle))
 BOOST_DESCRIBE_STRUCT(Evidence, (), (workers))
 BOOST_DESCRIBE_STRUCT(Fault, (), (cause))
 BOOST_DESCRIBE_STRUCT(Finished, (), (ranks))
 BOOST_DESCRIBE_STRUCT(Stop, (), (signal))
 BOOST_DESCRIBE_STRUCT(Lookup, (), (rank, key))
-BOOST_DESCRIBE_STRUCT(Waiting, (), (status))
+BOOST_DESCRIBE_STRUCT(Waiting, (), (status, run, server_node, is_spare))
 BOOST_DESCRIBE_STRUCT(Peer, (), (node_rank, host, address, port))
 BOOST_DESCRIBE_STRUCT(GpuShare, (), (positions, workers_wanting))
 BOOST_DESCRIBE_STRUCT(Assignment, (),
-                      (run, node_rank, node_count, first_rank, workers, world_size, role_first_rank,
-                       role_world_size, master_address, master_port, own_address, gpu_share,
-                       server_node, neighbour, neighbour_addresses))
+                      (run, attempt, restarts, node_rank, node_count, first_rank, workers,
+                       world_size, role_first_rank, role_world_size, master_address, master_port,
+                       own_address, gpu_share, server_node, neighbour, neighbour_addresses))
 BOOST_DESCRIBE_STRUCT(Gather, (), (settle, verdict_within))
 BOOST_DESCRIBE_STRUCT(Notice, (), (text, details, advice))
 BOOST_DESCRIBE_STRUCT(Standstill, (), (ranks))
@@ -79,10 +85,10 @@ using namespace wire;
 
 // In the order of the variants' alternatives.
 constexpr auto message_types = std::to_array<std::string_view>(
-    {"join",       "alarm",     "evidence", "fault",         "finished", "stop",
-     "lookup",     "bye",       "waiting",  "assignment",    "gather",   "notice",
-     "verdict",    "heartbeat", "posting",  "relay",         "ready",    "start",
-     "standstill", "sightings", "pace",     "wants_picture", "survey",   "picture"});
+    {"join",          "alarm",   "evidence",   "fault",  "finished",   "stop",      "lookup",
+     "bye",           "waiting", "assignment", "gather", "notice",     "verdict",   "heartbeat",
+     "posting",       "relay",   "ready",      "start",  "standstill", "sightings", "pace",
+     "wants_picture", "survey",  "picture",    "abort",  "cleared",    "restart",   "floor"});
 constexpr auto worker_message_types =
     std::to_array<std::string_view>({"hello", "failing", "leaving", "question", "answer", "lookup",
                                      "posting", "poll", "pulse", "look", "position", "conclusion"});

@@ -46,6 +46,17 @@ struct Timeouts {
   }
 };
 
+struct RestartPolicy {
+  int max_restarts = 0;
+  std::vector<int> fatal_codes;  // --no-restart-on
+
+  bool operator==(const RestartPolicy&) const = default;
+};
+
+inline bool may_restart(NodeRange nodes, const RestartPolicy& policy) {
+  return nodes.min < nodes.max || policy.max_restarts > 0;
+}
+
 struct Peer {
   int node_rank = 0;
   std::string host;
@@ -60,6 +71,8 @@ struct GpuShare {
 
 struct Assignment {
   std::string run;  // tells this job from another that has the same id
+  int attempt = 0;
+  int restarts = 0;  // the attempts that were paid for from the budget
   int node_rank = 0;
   int node_count = 1;
   int first_rank = 0;
@@ -78,6 +91,16 @@ struct Assignment {
 
 // From agents.
 
+// How far a node has come in its job: enough for a standalone server to go on after a restart.
+struct Standing {
+  int attempt = 0;
+  bool is_over = false;  // the server has ended that attempt
+  int restarts = 0;
+  Duration running_for{};
+  std::optional<Assignment> held;  // these two only for a standalone server
+  std::vector<PastAttempt> earlier;
+};
+
 struct Join {
   std::string token;  // random; tells a returning agent from a new one
   std::string host;
@@ -92,16 +115,20 @@ struct Join {
   std::vector<std::string> addresses;  // at which other machines might reach it
   int store_port = 0;                  // MASTER_PORT, should this become node 0
   int probe_port = 0;
-  Timeouts timeouts;  // `join` is what is left of it
+  Timeouts timeouts;
+  Duration waited{};  // of the join timeout
+  RestartPolicy policy;
+  std::optional<int> voice;  // its place among nodes whose output is merged
   bool hosts_server = false;
-  bool resuming = false;       // its workers have been started
   bool seeking_rival = false;  // a node 0 that asks whether the endpoint leads to itself
   bool is_searching = false;   // it tries several ports, and means no harm to another job
   std::optional<Cause> fault;  // why this node cannot take part
 
-  // With `resuming`: all that a standalone server needs to pick the job up after a restart.
-  std::optional<Assignment> held;
-  Duration running_for{};
+  std::string run;                   // once it belongs to a job that has started
+  std::optional<Standing> standing;  // unless it is a spare there
+  std::string unfit;                 // as in Cleared
+
+  bool may_restart() const { return protocol::may_restart(nodes, policy); }
 };
 
 // The node has passed its checks.
@@ -117,6 +144,18 @@ struct Evidence {
 
 struct Fault {
   Cause cause;
+};
+
+// Ends the job, whatever its budget.
+struct Abort {
+  Cause cause;
+};
+
+// The attempt's processes are gone from this node, which has opened new ports for the next.
+struct Cleared {
+  int store_port = 0;
+  int probe_port = 0;
+  std::string unfit;  // why it cannot run workers again
 };
 
 struct Finished {
@@ -160,6 +199,9 @@ struct WantsPicture {};
 
 struct Waiting {
   std::string status;
+  std::string run;  // this and the rest only once the job has started
+  std::optional<Peer> server_node;
+  bool is_spare = false;
 };
 
 // Every node is ready.
@@ -168,6 +210,21 @@ struct Start {};
 struct Gather {
   bool settle = false;
   Duration verdict_within{};
+};
+
+// An attempt is over, but the job is not. Answered by Cleared.
+struct Restart {
+  std::string run;
+  int attempt = 0;
+  int restarts = 0;
+  Verdict verdict;  // without a cause, the job is growing
+  std::string plan;
+  bool is_late = false;  // the job has gone on without this node, whose workers get no grace
+};
+
+// Says which node speaks for all where their output is merged, since any may be lost.
+struct Floor {
+  bool is_yours = false;
 };
 
 struct Notice {
@@ -201,9 +258,10 @@ struct Relay {
   int signal = 0;
 };
 
-using Message = std::variant<Join, Alarm, Evidence, Fault, Finished, Stop, Lookup, Bye, Waiting,
-                             Assignment, Gather, Notice, Verdict, Heartbeat, Posting, Relay, Ready,
-                             Start, Standstill, Sightings, Pace, WantsPicture, Survey, Picture>;
+using Message =
+    std::variant<Join, Alarm, Evidence, Fault, Finished, Stop, Lookup, Bye, Waiting, Assignment,
+                 Gather, Notice, Verdict, Heartbeat, Posting, Relay, Ready, Start, Standstill,
+                 Sightings, Pace, WantsPicture, Survey, Picture, Abort, Cleared, Restart, Floor>;
 
 struct Envelope {
   std::string job_id;

@@ -20,6 +20,8 @@ inline constexpr Duration tell_latecomers = 3s;
 // How far apart a scheduler's signals to the processes of one job may arrive.
 inline constexpr Duration scheduler_spread = 300ms;
 
+// A shorter wait passes without a word.
+inline constexpr Duration quiet_wait = 250ms;
 // How long a blocked stdout or stderr can keep ddprun from exiting after a failure or a signal.
 inline constexpr Duration blocked_output = 2s;
 

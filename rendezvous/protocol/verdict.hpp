@@ -45,8 +45,20 @@ struct Cause {
   std::string summary;   // the error in one line
   std::vector<std::string> evidence;
   std::string advice;
+  bool is_hardware = false;  // the node would do it again
 
   bool operator==(const Cause&) const = default;
+};
+
+// An attempt after which the job went on.
+struct PastAttempt {
+  int number = 0;
+  Duration elapsed{};
+  int nodes = 0;
+  int ranks = 0;
+  std::optional<Cause> cause;  // in brief; absent if it ended for the job to grow
+
+  bool operator==(const PastAttempt&) const = default;
 };
 
 // How a job ended. It is worded once, so every node prints the same text.
@@ -56,6 +68,9 @@ struct Verdict {
   Duration elapsed{};
   int nodes = 0;  // zero if the job never started
   int ranks = 0;
+  int attempts = 1;
+  std::vector<PastAttempt> earlier;
+  std::string why_final;  // for a job that might have been restarted
 
   bool succeeded() const { return causes.empty(); }
   bool stopped() const { return !succeeded() && causes.front().kind == CauseKind::stopped; }

@@ -23,8 +23,10 @@ BOOST_DESCRIBE_ENUM(CauseKind, exception, exit, signal, oom, early_exit, stall, 
                     rendezvous, spawn, stopped, undetermined)
 BOOST_DESCRIBE_STRUCT(Cause, (),
                       (kind, exit_code, rank, node_rank, host, ranks, headline, summary, evidence,
-                       advice))
-BOOST_DESCRIBE_STRUCT(Verdict, (), (causes, consequences, elapsed, nodes, ranks))
+                       advice, is_hardware))
+BOOST_DESCRIBE_STRUCT(PastAttempt, (), (number, elapsed, nodes, ranks, cause))
+BOOST_DESCRIBE_STRUCT(Verdict, (),
+                      (causes, consequences, elapsed, nodes, ranks, attempts, earlier, why_final))
 
 namespace protocol::wire {
 

@@ -45,6 +45,7 @@ struct WorkerReport {
   std::string summary;
   std::vector<std::string> evidence;
   std::string advice;
+  bool is_hardware = false;
 
   bool operator==(const WorkerReport&) const = default;
 };

@@ -365,6 +365,7 @@ Cause Stall::cause() const {
     cause.rank = culprits.front()->rank();
     cause.node_rank = culprits.front()->node->node_rank;
     cause.host = culprits.front()->node->host;
+    cause.is_hardware = has_gpu_fault(*culprits.front());
   }
   return cause;
 }

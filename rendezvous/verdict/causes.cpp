@@ -35,7 +35,8 @@ Cause blame(CauseKind kind, int code, const Witnesses& group) {
           .rank = first.report->rank,
           .node_rank = first.node->node_rank,
           .host = first.node->host,
-          .ranks = number_ranges(ranks_of(group))};
+          .ranks = number_ranges(ranks_of(group)),
+          .is_hardware = first.report->is_hardware};
 }
 
 CauseKind kind_of(const WorkerReport& report) {

@@ -45,8 +45,9 @@ constexpr std::string_view harmless = "harmless on its own";
 // is printed inside a watchdog's message, and a lost peer inside NCCL's "unhandled system error".
 constexpr auto table = std::to_array<ErrorText>({
     // GPU
-    {"uncorrectable ecc error", cause, "the GPU's memory is faulty: take the node out of service"},
-    {"gpu has fallen off the bus", cause, "the GPU is lost: reboot the node"},
+    {"uncorrectable ecc error", cause, "the GPU's memory is faulty: take the node out of service",
+     true},
+    {"gpu has fallen off the bus", cause, "the GPU is lost: reboot the node", true},
     {"cuda out of memory", cause,
      "use less GPU memory, and check with nvidia-smi that nothing else is on that GPU"},
     {"cuda failure...out of memory", cause, "leave some GPU memory free for NCCL's buffers"},

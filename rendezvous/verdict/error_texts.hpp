@@ -19,6 +19,7 @@ struct ErrorText {
   std::string_view pattern;  // lower case; "..." stands for anything
   TextClass meaning;
   std::string_view advice;
+  bool is_hardware = false;
 };
 
 std::span<const ErrorText> error_texts();

@@ -58,22 +58,25 @@ function(ddprun_expose_headers target folder)
   target_link_libraries(${target} ${scope} ddprun_settings)
 endfunction()
 
-# Each folder's sources are compiled as one, since most of the time goes to headers. Private names
-# must therefore differ within a folder.
-function(ddprun_unify_by_folder directory)
+# Sources are compiled together, since most of the time goes to headers. Private names must
+# therefore differ within a target. Asio keeps to a unit of its own.
+function(ddprun_unify directory)
   get_directory_property(targets DIRECTORY "${directory}" BUILDSYSTEM_TARGETS)
   foreach(target ${targets})
     set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
     get_target_property(sources ${target} SOURCES)
     foreach(source ${sources})
       cmake_path(GET source PARENT_PATH folder)
-      string(MAKE_C_IDENTIFIER "in_${folder}" group)
+      set(group all)
+      if(DDPRUN_UNIT STREQUAL folder OR folder STREQUAL net)
+        string(MAKE_C_IDENTIFIER "in_${folder}" group)
+      endif()
       set_source_files_properties("${directory}/${source}" DIRECTORY "${directory}" PROPERTIES UNITY_GROUP ${group})
     endforeach()
   endforeach()
   get_directory_property(children DIRECTORY "${directory}" SUBDIRECTORIES)
   foreach(child ${children})
-    ddprun_unify_by_folder("${child}")
+    ddprun_unify("${child}")
   endforeach()
 endfunction()
 

@@ -140,6 +140,8 @@ def test_a_server_that_is_cut_off_ends_no_job(across_hosts, tmp_path):
     hosts, server, job = across_hosts
     hosts[0].filter_input("drop")
     server.wait_for("forgotten until it returns")
+    for node in job.nodes:
+        node.wait_for("server is away")
     hosts[0].filter_input()
     server.wait_for("job j resumed")
     for node in job.nodes:

@@ -1,5 +1,3 @@
-// DDPRUN_SEED=N repeats one seed, and DDPRUN_SEEDS=N multiplies how many are run.
-
 #include <algorithm>
 #include <csignal>
 #include <set>
@@ -11,6 +9,7 @@
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/verdict/wording.hpp"
 #include "simulation/cluster.hpp"
+#include "simulation/seeds.hpp"
 
 namespace ddprun::test {
 namespace {
@@ -106,14 +105,8 @@ void check_verdicts(const Scenario& scenario, const Outcome& outcome) {
   }
 }
 
-int number_from(const char* variable, int otherwise) {
-  return parse_number<int>(environment_variable(variable).value_or("")).value_or(otherwise);
-}
-
 void run_seeds(int count, int least_nodes, int most_nodes) {
-  const int only = number_from("DDPRUN_SEED", -1);
-  const int end = only >= 0 ? only + 1 : count * number_from("DDPRUN_SEEDS", 1);
-  for (int seed = std::max(only, 0); seed < end; ++seed) {
+  for (const int seed : seeds(count)) {
     const Scenario scenario = make_scenario(seed, most_nodes, least_nodes);
     INFO(scenario.describe());
     const Outcome outcome = simulate(scenario);

@@ -78,7 +78,8 @@ TEST_CASE("messages of another attempt are dropped") {
 TEST_CASE("an agent that redials gets its assignment again") {
   Server server(2);
   Join again = join_of(1, 2);
-  again.resuming = true;
+  again.run = "gpu0";
+  again.standing.emplace();
   server.hear(9, again);
   CHECK(server.sent<Assignment>().at(0).first_rank == 2);
   again.token = "of an earlier job";

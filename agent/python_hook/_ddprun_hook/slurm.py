@@ -17,7 +17,7 @@ _LIGHTNINGS_TORCHRUN_MODULES = (
 )
 
 
-def _survive_warnings() -> None:
+def survive_warnings() -> None:
     """Slurm sends its warning to every process, and would kill those that have no use for it.
 
     Unlike SIG_IGN, faulthandler's handler is invisible to programs that check for one before they
@@ -27,6 +27,11 @@ def _survive_warnings() -> None:
     for number in (_signal.SIGUSR1, _signal.SIGUSR2):
         if _signal.getsignal(number) == _signal.SIG_DFL:
             faulthandler.register(number, nowhere, all_threads=False)
+
+
+def _defer_to_slurm(module: "ModuleType | None") -> None:
+    if environment := getattr(module, "TorchElasticEnvironment", None):
+        environment.detect = staticmethod(lambda: False)
 
 
 class _LightningSeesSlurm:
@@ -46,8 +51,7 @@ class _LightningSeesSlurm:
 
         def execute_and_defer_to_slurm(module: "ModuleType") -> None:
             execute(module)
-            if environment := getattr(module, "TorchElasticEnvironment", None):
-                environment.detect = staticmethod(lambda: False)
+            _defer_to_slurm(module)
 
         spec.loader.exec_module = execute_and_defer_to_slurm  # type: ignore[method-assign]
         return spec
@@ -65,6 +69,8 @@ def _suits_lightning() -> bool:
 
 
 def install() -> None:
-    _survive_warnings()
+    survive_warnings()
     if _suits_lightning():
         sys.meta_path.insert(0, _LightningSeesSlurm())
+        for preloaded in _LIGHTNINGS_TORCHRUN_MODULES:
+            _defer_to_slurm(sys.modules.get(preloaded))

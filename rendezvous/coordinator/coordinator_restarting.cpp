@@ -1,0 +1,233 @@
+// The coordinator from one attempt to the next: spares, growth, and nodes that are set aside.
+
+#include <algorithm>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "rendezvous/coordinator/coordinator.hpp"
+#include "rendezvous/protocol/text.hpp"
+#include "rendezvous/protocol/timing.hpp"
+#include "rendezvous/verdict/causes.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+bool is_confined(const Cause& cause, const protocol::Assignment& node) {
+  if (cause.kind == CauseKind::node_lost) return true;
+  const std::size_t last_number = cause.ranks.find_last_of(",-") + 1;
+  const auto is_there = [&](std::optional<int> rank) {
+    return rank >= node.first_rank && rank < node.first_rank + node.workers;
+  };
+  return is_there(parse_number<int>(cause.ranks.substr(0, cause.ranks.find_first_of(",-")))) &&
+         is_there(parse_number<int>(cause.ranks.substr(last_number)));
+}
+
+}  // namespace
+
+// A node that has just joined must not bring down a job that ran well without it.
+Recovery::Circumstances Coordinator::weigh(Attempt& attempt, const Cause& cause) {
+  Recovery::Circumstances found{.lost_a_node = cause.kind == CauseKind::node_lost};
+  for (Member* node : attempt.nodes) {
+    found.lost_a_node = found.lost_a_node || (node->gone && !node->has_finished());
+    const bool is_named = cause.node_rank ? cause.node_rank == node->assignment.node_rank
+                                          : cause.host == node->join.host;
+    if (is_named && is_confined(cause, node->assignment)) found.culprit = node->identity;
+    if (is_named && cause.is_hardware) node->lasting_suspicion = "it has a hardware fault";
+    if (node->part.is_newcomer && cause.kind == CauseKind::rendezvous)
+      node->lasting_suspicion = "the network check failed when it joined";
+    if (node->part.is_newcomer && is_named && cause.kind == CauseKind::spawn) {
+      node->join.unfit = "it cannot start workers";
+      found.has_barred_culprit = true;
+    }
+  }
+  return found;
+}
+
+void Coordinator::restart(Attempt& attempt, protocol::Restart order, Duration pause) {
+  order.run = run_;
+  order.attempt = attempt_number_;
+  order.restarts = recovery_.restarts();
+  const auto clearing = std::make_shared<const protocol::Restart>(order);
+  coordinator::Send send{.message = std::move(order)};
+  for (Member* node : attempt.nodes) {
+    if (node->part.is_absent) continue;
+    node->is_running = node->warned_of_silence = false;
+    if (node->gone) {
+      withdraw(*node);
+      continue;
+    }
+    node->clearing = clearing;
+    ++clearing_nodes_;
+    if (node->link) send.links.push_back(*node->link);
+  }
+  attempt_.reset();
+  appoint_speaker();
+  actions_.emplace_back(std::move(send));
+  for (auto& [token, member] : members_) reassess(member);
+  pause_until_ = now_ + pause;
+  check_by(now_);
+}
+
+void Coordinator::admit_to_started_job(LinkId link, Applicant applicant) {
+  Member& member = enrol(link, std::move(applicant));
+  if (const auto departed = departed_.find(member.join.host); departed != departed_.end())
+    member.identity = departed_.extract(departed).mapped();
+  if (const std::optional<protocol::Standing>& standing = member.join.standing) {
+    member.clearing =
+        std::make_shared<const protocol::Restart>(protocol::Restart{.run = run_,
+                                                                    .attempt = standing->attempt,
+                                                                    .restarts = standing->restarts,
+                                                                    .is_late = !standing->is_over});
+    ++clearing_nodes_;
+    // It was on its way to the next attempt when the server went away.
+    if (standing->is_over && standing->attempt == attempt_number_ && standing->held && !attempt_)
+      member.last_rank = standing->held->node_rank;
+  }
+  if (!verdict_) reassess(member);
+  if (member.join.voice) send(member, protocol::Floor{});
+  if (speaker_.empty()) appoint_speaker();
+  if (attempt_) say_if_set_aside(member);
+  send_status(member);
+  check_by(now_ + member.join.timeouts.node);
+  if (!attempt_) check_by(now_ + timing::heartbeat(member.join.timeouts.node));
+}
+
+void Coordinator::on_cleared(Member& member, const protocol::Cleared& cleared, int of_attempt) {
+  if (attempt_ && member.is_running && of_attempt == attempt_number_) {
+    open_inquest(*attempt_, false)
+        .record_loss(member.assignment.node_rank,
+                     "was cut off from the server, and stopped its workers", now_);
+  }
+  if (!member.clearing || of_attempt < member.clearing->attempt || verdict_) return;
+  member.clearing.reset();
+  --clearing_nodes_;
+  member.join.store_port = cleared.store_port;
+  member.join.probe_port = cleared.probe_port;
+  if (!cleared.unfit.empty()) {
+    member.join.unfit = printable(cleared.unfit);
+    reassess(member);
+  }
+  send_status(member);
+}
+
+void Coordinator::reassess(Member& member) {
+  const std::string suspicion = member.lasting_suspicion.empty()
+                                    ? recovery_.suspicion_of(member.identity)
+                                    : member.lasting_suspicion;
+  lobby_.remove(member);
+  member.suspicion = suspicion;
+  if (member.join.unfit.empty()) lobby_.add(member);
+}
+
+void Coordinator::say_if_set_aside(const Member& member) {
+  if (!member.objection().empty())
+    broadcast(protocol::Notice{member.join.host + " is set aside: " + member.objection()});
+}
+
+// The next attempt starts when every node that can be reached has cleared away the last one.
+void Coordinator::tend_recovery() {
+  if (members_.empty() || clearing_nodes_ > 0) return;
+  const Member& anyone = members_.begin()->second;
+  if (!lobby_.has_minimum()) {
+    short_since_ = std::min(short_since_, now_);
+    // A job of one node meets nobody.
+    const Duration patience = recovery_.nodes().max == 1 ? 0s : anyone.join.timeouts.join;
+    check_by(short_since_ + patience);
+    std::string status =
+        fmt::format("the job needs {}, and has {}; waiting up to {} for more",
+                    counted(recovery_.nodes().min, "node"), lobby_.size(), duration_text(patience));
+    if (now_ >= short_since_ + patience) {
+      give_up_recovery(patience);
+    } else if (status != announced_status_) {
+      announced_status_ = std::move(status);
+      for (const auto& [token, member] : members_) send_status(member);
+    }
+    return;
+  }
+  short_since_ = never;
+  announced_status_.clear();
+  if (now_ < pause_until_) {
+    check_by(pause_until_);
+  } else if (links_.size() == members_.size() && (absent_until_ == never || lobby_.is_full())) {
+    start();
+  }
+}
+
+void Coordinator::give_up_recovery(Duration waited) {
+  Cause cause = rendezvous_cause(
+      fmt::format("the job needs {}, but {} left{}", counted(recovery_.nodes().min, "node"),
+                  lobby_.size() == 0 ? "has none" : fmt::format("has only {}", lobby_.size()),
+                  waited > 0s ? ", and no other joined within " + duration_text(waited) : ""),
+      "start ddprun again on a node that was lost, or on another, with the same options; "
+      "--nnodes MIN:MAX lets a job shrink");
+  cause.kind = CauseKind::node_lost;
+  if (lobby_.size() > 0) cause.evidence.push_back("left: " + lobby_.hosts());
+  for (const auto& [token, member] : members_) {
+    if (!member.join.unfit.empty())
+      cause.evidence.push_back(member.join.host + " is set aside: " + member.join.unfit);
+  }
+  end({.causes = {std::move(cause)}});
+}
+
+// Each resize costs a restart, so nodes that arrive close together are taken in together.
+void Coordinator::tend_growth(Attempt& attempt) {
+  const int size = lobby_.next_size();
+  if (size <= node_count_ || attempt.inquest || attempt.any_rank_finished) {
+    attempt.growth_due = never;
+    return;
+  }
+  const Duration wait =
+      size == recovery_.nodes().max ? 0s : attempt.nodes.front()->join.timeouts.last_call;
+  attempt.growth_due = std::min(attempt.growth_due, now_ + wait);
+  check_by(attempt.growth_due);
+  if (now_ < attempt.growth_due) return;
+  const Verdict verdict = measured(attempt, {});
+  recovery_.after_growth(attempt_number_, verdict);
+  restart(attempt,
+          {.verdict = verdict,
+           .plan = fmt::format("the job grows from {} to {} nodes; its workers get SIGTERM, and "
+                               "start again",
+                               node_count_, size)},
+          0s);
+}
+
+// All that a node needs to know of where the job stands.
+void Coordinator::send_status(const Member& member) {
+  if (verdict_) {
+    send(member, *verdict_);
+  } else if (member.clearing) {
+    send(member, *member.clearing);
+  } else if (member.is_running) {
+    send(member, member.assignment);
+    if (attempt_ && attempt_->inquest) send(member, gather_message(*attempt_, *attempt_->inquest));
+  } else if (!has_started()) {
+    send(member, protocol::Waiting{lobby_.status()});
+  } else if (member.last_rank || (!attempt_ && member.join.unfit.empty())) {
+    send(member, protocol::Waiting{announced_status_, run_, server_node_, !member.last_rank});
+  } else {
+    const bool is_wanted = node_count_ < recovery_.nodes().max && member.objection().empty();
+    std::string status =
+        member.join.host + (is_wanted ? " joins at the next resize" : " waits as a spare");
+    send(member, protocol::Waiting{std::move(status), run_, server_node_, true});
+  }
+}
+
+void Coordinator::appoint_speaker() {
+  if (!may_restart()) return;
+  const Member* best = nullptr;
+  const auto standing = [](const Member& each) {
+    return std::pair(!each.is_running && !each.clearing, each.join.voice);
+  };
+  for (const auto& [token, member] : members_) {
+    if (!member.join.voice || member.gone || !member.link) continue;
+    if (best == nullptr || standing(member) < standing(*best)) best = &member;
+  }
+  if (best == nullptr || best->join.token == speaker_) return;
+  speaker_ = best->join.token;
+  broadcast(protocol::Floor{});
+  send(*best, protocol::Floor{.is_yours = true});
+}
+
+}  // namespace ddprun

@@ -1,0 +1,182 @@
+// The coordinator during one attempt, from the assignments to its verdict.
+
+#include <algorithm>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "rendezvous/coordinator/assignments.hpp"
+#include "rendezvous/coordinator/coordinator.hpp"
+#include "rendezvous/protocol/overloaded.hpp"
+#include "rendezvous/protocol/timing.hpp"
+#include "rendezvous/verdict/causes.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+
+void Coordinator::start() {
+  const Lobby::Order order = lobby_.order();
+  std::vector<protocol::Assignment> assignments = assign(order.nodes);
+  const bool is_first = !has_started();
+  if (is_first) {
+    if (!order.note.empty()) broadcast(protocol::Notice{order.note});
+    run_ = order.nodes.front()->join.token;
+    started_at_ = now_;
+    recovery_ = Recovery(order.nodes.front()->join);
+  } else {
+    ++attempt_number_;
+  }
+  // Its agent stays, even if it is set aside.
+  if (assignments.front().server_node) server_node_ = assignments.front().server_node;
+  node_count_ = assignments.front().node_count;
+  world_size_ = assignments.front().world_size;
+  absent_until_ = short_since_ = never;
+  announced_status_.clear();
+
+  Attempt& attempt = attempt_.emplace(Attempt{.began = now_});
+  for (protocol::Assignment& assignment : assignments) {
+    Member& member = members_.at(order.nodes[assignment.node_rank]->join.token);
+    assignment.run = run_;
+    assignment.attempt = attempt_number_;
+    assignment.restarts = recovery_.restarts();
+    assignment.server_node = server_node_;
+    member.is_running = true;
+    member.part = {.is_newcomer = !is_first && !member.last_rank};
+    member.last_rank = assignment.node_rank;
+    member.assignment = std::move(assignment);
+    attempt.nodes.push_back(&member);
+  }
+  appoint_speaker();
+  for (auto& [token, member] : members_) {
+    if (!member.is_running && std::exchange(member.last_rank, std::nullopt))
+      say_if_set_aside(member);
+    send_status(member);
+  }
+}
+
+void Coordinator::on_report(Attempt& attempt, Member& member, protocol::Message& message) {
+  const int node_rank = member.assignment.node_rank;
+  std::visit(
+      Overloaded{
+          [&](protocol::Ready) { on_ready(attempt, member); },
+          [&](protocol::Fault& fault) {
+            open_inquest(attempt, false).record_fault(std::move(fault.cause));
+          },
+          [&](protocol::Alarm alarm) { open_inquest(attempt, alarm.settle); },
+          [&](protocol::Evidence& evidence) {
+            if (!attempt.inquest) return;
+            attempt.inquest->record_evidence(node_rank, std::move(evidence.workers), now_);
+            if (attempt.inquest->begins_survey())
+              broadcast(protocol::Survey{Inquest::survey_round});
+          },
+          [&](const protocol::Finished& finished) { on_finished(attempt, member, finished.ranks); },
+          [&](const protocol::Posting& posting) { deliver(attempt, attempt.board.post(posting)); },
+          [&](const protocol::Lookup& lookup) {
+            deliver(attempt, attempt.board.look_up(lookup, node_rank));
+          },
+          [&](const auto&) { on_progress(attempt, member, message); },
+      },
+      message);
+}
+
+// No worker starts before every node has passed its checks and node 0 serves the store.
+void Coordinator::on_ready(Attempt& attempt, Member& member) {
+  if (attempt.inquest) return;
+  // In a resumed job, the others may have started before the server went away.
+  if (!attempt.stand_ins.empty() || attempt.ready_nodes == node_count_) {
+    send(member, protocol::Start{});
+  } else if (!std::exchange(member.part.is_ready, true) && ++attempt.ready_nodes == node_count_) {
+    broadcast(protocol::Start{});
+  }
+}
+
+void Coordinator::on_finished(Attempt& attempt, Member& member, const std::vector<int>& ranks) {
+  if (member.has_finished()) return;
+  for (const int rank : ranks) {
+    const int local_rank = rank - member.assignment.first_rank;
+    if (local_rank < 0 || local_rank >= member.assignment.workers) continue;
+    if (member.part.finished_ranks.insert(rank).second)
+      deliver(attempt, attempt.board.rank_finished(rank));
+  }
+  const std::optional<Duration>& patience = member.join.timeouts.stall_warn;
+  if (!std::exchange(attempt.any_rank_finished, true) && patience) {
+    attempt.outlasting_notice = now_ + *patience;
+    check_by(attempt.outlasting_notice);
+  }
+  if (member.has_finished()) ++attempt.finished_nodes;
+  end_if_finished(attempt);
+}
+
+void Coordinator::end_if_finished(Attempt& attempt) {
+  const int excused = absent_until_ == never ? attempt.absent_nodes : 0;
+  if (attempt.finished_nodes + excused == node_count_ && !attempt.inquest) end({});
+}
+
+void Coordinator::deliver(Attempt& attempt, const std::vector<Board::Reply>& replies) {
+  for (const Board::Reply& reply : replies) {
+    for (const int node_rank : reply.nodes) send(*attempt.nodes[node_rank], reply.posting);
+  }
+  if (attempt.board.is_overfull()) {
+    open_inquest(attempt, false)
+        .record_fault(rendezvous_cause(
+            fmt::format("the workers exchanged over {} of start-up data",
+                        size_text(Board::max_bytes)),
+            "send bulk data through collectives; the CPU back end suits up to about 500 ranks"));
+  }
+}
+
+Inquest& Coordinator::open_inquest(Attempt& attempt, bool settle) {
+  if (attempt.inquest) {
+    if (attempt.settling && !settle) {
+      attempt.settling = false;
+      broadcast(gather_message(attempt, *attempt.inquest));
+    }
+    return *attempt.inquest;
+  }
+  Inquest& inquest = attempt.inquest.emplace(node_files(attempt),
+                                             attempt.nodes.front()->join.timeouts.teardown, now_);
+  for (const Member* node : attempt.nodes) {
+    if (node->gone && node->has_finished()) {
+      inquest.record_evidence(node->assignment.node_rank, {}, now_);
+    }
+  }
+  attempt.settling = settle;
+  broadcast(gather_message(attempt, inquest));
+  check_by(now_);
+  return inquest;
+}
+
+protocol::Gather Coordinator::gather_message(const Attempt& attempt, const Inquest& inquest) const {
+  return {.settle = attempt.settling, .verdict_within = inquest.time_left(now_)};
+}
+
+void Coordinator::close_inquest(Attempt& attempt, const Inquest& inquest, Verdict verdict) {
+  for (Member* node : attempt.nodes) {
+    const bool ignored_it = !verdict.stopped() && node->link &&
+                            inquest.is_waiting_for(node->assignment.node_rank) &&
+                            now_ - node->last_heard >= timing::answer;
+    if (ignored_it && !std::exchange(node->gone, true)) --present_;
+  }
+  verdict = measured(attempt, std::move(verdict));
+  Recovery::Sequel sequel;
+  if (may_restart() && !attempt.is_last) {
+    sequel =
+        recovery_.after_failure(attempt_number_, verdict, weigh(attempt, verdict.causes.front()));
+  }
+  if (sequel.goes_on) {
+    restart(attempt, {.verdict = std::move(verdict), .plan = std::move(sequel.text)}, sequel.pause);
+  } else {
+    verdict.why_final = std::move(sequel.text);
+    end(std::move(verdict));
+  }
+}
+
+Verdict Coordinator::measured(const Attempt& attempt, Verdict verdict) const {
+  for (Cause& cause : verdict.causes) make_printable(cause);
+  verdict.elapsed = now_ - attempt.began;
+  verdict.nodes = node_count_;
+  verdict.ranks = world_size_;
+  return verdict;
+}
+
+}  // namespace ddprun

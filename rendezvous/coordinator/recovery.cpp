@@ -1,0 +1,94 @@
+#include "rendezvous/coordinator/recovery.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "rendezvous/verdict/history.hpp"
+#include "rendezvous/verdict/wording.hpp"
+
+namespace ddprun {
+namespace {
+
+constexpr Duration immediately = 10s;
+constexpr Duration first_pause = 500ms;
+constexpr Duration longest_pause = 60s;
+constexpr std::size_t failures_remembered = 5;
+constexpr int again_and_again = 3;
+// A node that is cut off while the others check the network looks like a firewall.
+constexpr int free_false_starts = 3;
+
+Duration pause_after(int streak) {
+  constexpr int most_doublings = 10;
+  if (streak < 2) return 0s;
+  return std::min(longest_pause, first_pause * (1 << std::min(streak - 2, most_doublings)));
+}
+
+}  // namespace
+
+Recovery::Sequel Recovery::after_failure(int attempt, const Verdict& verdict,
+                                         const Circumstances& circumstances) {
+  if (!may_restart()) return {};
+  if (std::string why = objection(attempt, verdict, circumstances.has_barred_culprit); !why.empty())
+    return {.text = std::move(why)};
+
+  count_streak(verdict);
+  const bool is_false_start =
+      verdict.causes.front().kind == CauseKind::rendezvous && streak_ <= free_false_starts;
+  const bool is_resize = nodes_.min < nodes_.max && (circumstances.lost_a_node || is_false_start);
+  const bool is_free = is_resize || circumstances.has_barred_culprit;
+  if (!is_free && restarts_ >= policy_.max_restarts) {
+    return {.text = restarts_ == 0 ? "only a change of nodes restarts a job without --max-restarts"
+                                   : fmt::format("it has had its {} (--max-restarts)",
+                                                 counted(restarts_, "restart"))};
+  }
+
+  remember(earlier_, in_brief(attempt, verdict));
+  culprits_.push_back(circumstances.culprit);
+  if (culprits_.size() > failures_remembered) culprits_.pop_front();
+  // Losing one node after another is no reason to keep the rest waiting.
+  const Duration pause = circumstances.lost_a_node ? 0s : pause_after(streak_);
+  std::string plan = is_free ? "restarting with the nodes that are left"
+                             : fmt::format("restart {} of {}", ++restarts_, policy_.max_restarts);
+  if (pause > 0s) {
+    plan += fmt::format(", in {}, since {} attempts in a row failed at once", duration_text(pause),
+                        streak_);
+  }
+  return {true, std::move(plan), pause};
+}
+
+std::string Recovery::objection(int attempt, const Verdict& verdict,
+                                bool has_barred_culprit) const {
+  if (has_barred_culprit) return {};
+  for (const Cause& cause : verdict.causes) {
+    if (std::ranges::count(policy_.fatal_codes, cause.exit_code) > 0)
+      return fmt::format("exit code {} is in --no-restart-on", cause.exit_code);
+    if (cause.kind == CauseKind::spawn || (cause.kind == CauseKind::rendezvous && attempt == 0))
+      return "another attempt would fail in the same way";
+  }
+  return {};
+}
+
+void Recovery::count_streak(const Verdict& verdict) {
+  const std::pair sort(verdict.causes.front().kind, verdict.exit_code());
+  if (std::exchange(last_sort_, sort) != sort) streak_ = 0;
+  streak_ = verdict.elapsed < immediately ? streak_ + 1 : 0;
+}
+
+void Recovery::after_growth(int attempt, const Verdict& verdict) {
+  remember(earlier_, in_brief(attempt, verdict));
+}
+
+void Recovery::learn(const protocol::Standing& standing) {
+  restarts_ = std::max(restarts_, standing.restarts);
+  for (const PastAttempt& attempt : standing.earlier) remember(earlier_, attempt);
+}
+
+std::string Recovery::suspicion_of(const std::string& identity) const {
+  const auto count = std::ranges::count(culprits_, identity);
+  if (count < again_and_again) return {};
+  return fmt::format("it was the culprit in {} of the last {} failures", count, culprits_.size());
+}
+
+}  // namespace ddprun
