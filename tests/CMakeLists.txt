@@ -29,6 +29,7 @@ ddprun_add_test(unit_tests
   unit/host_test.cpp
   unit/output_test.cpp
   unit/protocol_test.cpp
+  unit/recovery_test.cpp
   unit/site_test.cpp
   unit/stall_test.cpp
   unit/store_test.cpp

@@ -67,7 +67,7 @@ void Lifecycle::check_deadlines() {
 }
 
 void Lifecycle::on(Received& received) {
-  const Duration silence = now_ - std::exchange(last_heard_, now_);
+  last_heard_ = now_;
   link_is_proven_ = true;
   own_verdict_.reset();
   if (std::exchange(warned_of_silence_, false))
@@ -83,7 +83,7 @@ void Lifecycle::on(Received& received) {
                    if (is_supervising()) actions_.emplace_back(std::move(survey));
                  },
                  [&](protocol::Picture& picture) { actions_.emplace_back(std::move(picture)); },
-                 [&](protocol::Start) { on_start(silence); },
+                 [&](protocol::Start start) { on(start); },
                  [&](protocol::Posting& posting) {
                    attempt_.open_lookups.erase({posting.rank, posting.key});
                    actions_.emplace_back(Deliver{std::move(posting)});
@@ -126,11 +126,11 @@ void Lifecycle::on(protocol::Assignment& assignment) {
   actions_.emplace_back(Prepare{std::move(assignment)});
 }
 
-// A start that has waited out a partition may be for an attempt that is long over.
-void Lifecycle::on_start(Duration after_silence) {
+// A start that was long in coming may have waited out a partition, and the attempt with it.
+void Lifecycle::on(protocol::Start /*start*/) {
   if (!attempt_.awaits_start || phase_ != Phase::running || stop_) return;
-  if (after_silence >= timing::answer) {
-    send(protocol::Ready{});
+  if (now_ - attempt_.ready_at >= timing::answer) {
+    on(Prepared{});
   } else {
     attempt_.awaits_start = false;
     actions_.emplace_back(StartWorkers{});
@@ -165,6 +165,7 @@ void Lifecycle::on(Abandoned& abandoned) {
 void Lifecycle::on(Prepared /*prepared*/) {
   if (!is_supervising()) return;
   attempt_.awaits_start = true;
+  attempt_.ready_at = now_;
   send(protocol::Ready{});
 }
 

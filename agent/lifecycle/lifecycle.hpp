@@ -40,6 +40,7 @@ class Lifecycle {
   struct Attempt {
     protocol::Assignment assignment;
     bool awaits_start = false;
+    TimePoint ready_at;
     std::vector<protocol::Posting> postings;
     std::set<protocol::Lookup> open_lookups;
     std::vector<int> finished_ranks;
@@ -74,7 +75,7 @@ class Lifecycle {
   void on(lifecycle::Observed& observed);
   void on(protocol::Notice& notice);
   void on(protocol::Assignment& assignment);
-  void on_start(Duration after_silence);
+  void on(protocol::Start start);
   void raise_alarm(bool settle);
   void gather(bool settle);
   void check_deadlines();

@@ -136,6 +136,12 @@ class Cluster(Network):
         names = self.output("sh", "-c", "cat /proc/[0-9]*/comm 2>/dev/null; true").split()
         return [name for name in names if name in ("ddprun", "ddp-keeper", "ssh", "srun")]
 
+    def agent_of(self, worker_pid):
+        pid = worker_pid
+        for _ in ("keeper", "agent"):
+            pid = self.output("awk", "/^PPid/ { print $2 }", f"/proc/{pid}/status").strip()
+        return pid
+
     def signal(self, pid, number):
         """For a pid as a process on these hosts printed it."""
         self.run("bash", "-c", f"kill -{int(number)} {int(pid)}")

@@ -73,6 +73,10 @@ def children_of(pid):
     return [int(child) for each in lists for child in each.read_text().split()]
 
 
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
 class Node:
     """One running ddprun, with its output gathered as it comes."""
 

@@ -8,6 +8,7 @@ import signal
 
 import pytest
 
+from harness.attempts import WORKER
 from harness.paths import BUILT_WORKERS, DDPRUN, ROOT, WORKERS
 from harness.processes import children_of, wait_until
 
@@ -414,3 +415,17 @@ def test_a_stall_is_said_once(sbatch):
     assert job.wait() == 124, job
     assert job.output.count("ddprun: stalled for") == 1, job
     job.check_one_verdict("root cause: rank 2 on node3 has not entered all_reduce #7")
+
+
+@pytest.mark.parametrize("start", ["srun ddprun", "ddprun"])
+def test_a_spare_node_takes_the_place_of_a_lost_one(ddprun, cluster, tmp_path, start):
+    body = f"{start} --nnodes 2 --max-restarts 1 --report report.json {shlex.join(WORKER)}"
+    job = Batch(ddprun, cluster, "-N3", body)
+    wait_until(lambda: "node3 waits as a spare" in job.output and "attempt 0: 1" in job.output, job)
+    pid = re.search(r"attempt 0: 1 2 0 (\d+)", job.output)[1]
+    cluster.signal(cluster.agent_of(pid), signal.SIGKILL)
+    wait_until(lambda: len(re.findall(r"attempt 1: \d 2 1", job.output)) == 2, job)
+    (tmp_path / "go").touch()
+    wait_until(lambda: "job succeeded" in job.output, job)
+    assert json.loads((tmp_path / "report.json").read_text())["attempts"] == 2
+    assert job.output.count("attempt 0 failed") == 1

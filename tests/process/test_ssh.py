@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.attempts import WORKER, workers_in
 from harness.paths import DDPRUN, WORKERS
 from harness.processes import children_of, wait_until
 
@@ -230,3 +231,23 @@ def test_check(start):
     report = json.loads(job.stdout)
     assert [node["host"] for node in report["nodes"]] == ["node1", "node2", "node3"]
     assert report["all_reduces"][-1]["nodes"] == [0, 1, 2]
+
+
+def test_a_lost_node_leaves_the_others_running_and_is_started_again(start, cluster, tmp_path):
+    job = start("--hosts", "node1,node2,node3", "--nnodes", "2:3", *WORKER)
+    worker = workers_in(0, job, 3)[1]
+    cluster.signal(cluster.agent_of(worker.pid), signal.SIGKILL)
+    job.wait_for("no connection to node2")
+    job.wait_for(r"attempt [12]: \d 3 0", 3)
+    (tmp_path / "go").touch()
+    assert job.wait() == 0, job
+    assert (
+        job.report["nodes"] == 3 and job.report["earlier_attempts"][0]["cause"]["host"] == "node2"
+    )
+
+
+def test_an_elastic_job_starts_without_a_host_that_is_down(start):
+    flags = ["--nnodes", "2:3", "--rdzv-conf", "last_call_timeout=1"]
+    job = start("--hosts", "node1,nowhere,node3", *flags, "true")
+    assert job.wait() == 0, job
+    assert job.report["nodes"] == 2 and "no connection to nowhere" in job.stderr

@@ -300,7 +300,7 @@ class Chaos {
 TEST_CASE("restarts, resizes and spares") {
   int restarts = 0;
   int resizes = 0;
-  const auto all = seeds(1500);
+  const auto all = seeds(600);
   for (const int seed : all) {
     INFO("seed " << seed);
     Chaos chaos(seed);

@@ -19,7 +19,8 @@ Conductor::Cast cast_of(int nodes) {
 // Checks every action against what a real transport could take.
 class Stage {
  public:
-  explicit Stage(int nodes) : conductor(cast_of(nodes)) { perform(conductor.start()); }
+  explicit Stage(int nodes) : Stage(cast_of(nodes)) {}
+  explicit Stage(Conductor::Cast cast) : conductor(std::move(cast)) { perform(conductor.start()); }
 
   void perform(const conductor::Actions& actions) {
     for (const conductor::Action& action : actions) {
@@ -77,6 +78,27 @@ TEST_CASE("the server's verdict beats a node's own, and then a failure beats a s
   CHECK(exit_code_after(ending(125, false), ending(7, true)) == 7);
   CHECK(exit_code_after(ending(7, true), ending(125, false)) == 7);
   CHECK(exit_code_after(ending(0, false), ending(7, false)) == 7);
+}
+
+TEST_CASE("a job that may restart outlives its nodes, which are opened again until it ends") {
+  Conductor::Cast cast = cast_of(3);
+  cast.least_nodes = 2;
+  cast.reopens = true;
+  Stage stage(cast);
+  for (const int node : {0, 1, 2}) stage.greet(node);
+  stage.perform(stage.conductor.on_started(0, 3));
+  for (int tries = 1; tries <= 3; ++tries) {
+    stage.perform(stage.conductor.on_gone(2, {}));
+    for (int beat = 0; beat < tries; ++beat) {
+      REQUIRE(stage.opening.empty());
+      stage.perform(stage.conductor.on_heartbeat(true));
+    }
+    REQUIRE(stage.opening == std::set{2});
+    REQUIRE(stage.ordered == std::set{0, 1});
+  }
+  stage.end(0, ending(0, true));
+  stage.end(1, ending(0, true));
+  CHECK(stage.conclusion->exit_code == 0);
 }
 
 TEST_CASE("a launch concludes once, and succeeds only if nothing went wrong") {

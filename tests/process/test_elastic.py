@@ -1,0 +1,268 @@
+"""Jobs whose nodes change: --nnodes MIN:MAX, spares, and nodes that are set aside."""
+
+import os
+import signal
+
+import pytest
+
+from harness import cgroups
+from harness.attempts import WORKER, one_each, workers_in
+from harness.gpus import UUIDS, machine
+from harness.paths import DDPRUN
+from harness.processes import Job, free_port, has_exited, parent_of, wait_for_exit, wait_until
+
+
+@pytest.fixture
+def starter(ddprun):
+    """Makes a function that starts a node, and returns once it has joined."""
+
+    def make(nodes, *flags, endpoint=None, last_call=30):
+        common = ["--nnodes", nodes, "--rdzv-endpoint", endpoint or f"127.0.0.1:{free_port()}"]
+        common += ["--rdzv-backend", "c10d", "--rdzv-conf", f"last_call_timeout={last_call}"]
+
+        def start(*own, program=WORKER, **options):
+            node = ddprun.start(*common, *flags, *own, *program, **options)
+            node.wait_for("nodes joined|starts rank|spare|next resize|job failed")
+            return node
+
+        return start
+
+    return make
+
+
+@pytest.fixture
+def finish(tmp_path):
+    def let_go(*nodes):
+        (tmp_path / "go").touch()
+        return Job(list(nodes)).agreed(0)
+
+    return let_go
+
+
+def kill(node):
+    node.signal(signal.SIGKILL)
+    node.wait()
+
+
+def places(attempt, *nodes):
+    return [(each.rank, each.world_size, each.restarts) for each in one_each(attempt, *nodes)]
+
+
+def test_it_shrinks_and_grows_without_a_budget(starter, finish):
+    start = starter("2:4")
+    a, b, c, d = (start() for _ in range(4))
+    assert places(0, a, b, c, d) == [(rank, 4, 0) for rank in range(4)]
+    kill(b)
+    assert places(1, a, c, d) == [(0, 3, 0), (2, 3, 0), (1, 3, 0)]
+    e = start()
+    assert places(2, a, c, d, e) == [(0, 4, 0), (2, 4, 0), (1, 4, 0), (3, 4, 0)]
+    assert "the job grows from 3 to 4 nodes" in c.stderr and "saving in 1" in c.stdout
+    earlier = finish(a, c, d, e)["earlier_attempts"]
+    assert [each["cause"] and each["cause"]["kind"] for each in earlier] == ["node_lost", None]
+
+
+def test_a_workers_failure_still_needs_the_budget(starter):
+    start = starter("1:2")
+    job = Job([start(), start()])
+    one_each(0, *job.nodes)[1].exit()
+    job.agreed(7, rank=1)
+    assert "without --max-restarts" in job[0].verdict
+
+
+def test_train_saves_before_it_grows_and_loses_no_step(starter, tmp_path):
+    start = starter("1:2", last_call=0)
+    train = ["train", "--generated", "--hidden", 4, "--steps", 10**8, "--checkpoint-dir", "saved"]
+    train += ["--checkpoint-every", 10**8]
+    first = start(program=train)
+    first.wait_for("step 1/")
+    second = start(program=train)
+    (saved,) = first.wait_for(r"^saved .*step-0*(\d+)")
+    assert first.wait_for(r"resumed at step (\d+)") == [saved]
+    assert "2 ranks on CPU" in first.stdout
+    second.signal(signal.SIGTERM)
+    Job([first, second]).agreed(143)
+
+
+def test_below_the_minimum_it_waits_for_the_join_timeout(starter):
+    start = starter("2:3", "--join-timeout", 4, last_call=0)
+    a, b = start(), start()
+    one_each(0, a, b)
+    kill(b)
+    Job([a]).agreed(125, kind="node_lost")
+    assert "the job needs 2 nodes, and has 1; waiting up to 4s" in a.stderr
+    assert "no other joined within 4s" in a.verdict
+
+
+def test_a_spare_outwaits_the_join_timeout_and_takes_a_lost_nodes_rank(starter, finish):
+    start = starter(3, "--max-restarts", 1)
+    a, b, c = start(), start(), start()
+    spare, idle = start("--join-timeout", 0.1), start("--join-timeout", 0.1)
+    assert "waits as a spare" in spare.stderr
+    kill(b)
+    assert places(1, a, spare, c) == [(0, 3, 1), (1, 3, 1), (2, 3, 1)]
+    finish(a, spare, c, idle)
+    assert idle.stdout == ""
+
+
+def test_a_spare_that_leaves_or_is_unfit_disturbs_nothing(starter, finish):
+    start = starter(2, "--max-restarts", 1)
+    a, b, stopped, killed = (start() for _ in range(4))
+    stopped.signal(signal.SIGTERM)
+    assert stopped.wait() == 143
+    kill(killed)
+    assert start(program=["missing"]).wait() == 127
+    assert start("--nnodes", 3).wait() == 125
+    assert finish(a, b)["attempts"] == 1
+
+
+def test_a_spare_ends_with_the_embedded_server(starter):
+    start = starter(2, "--max-restarts", 1)
+    a, b, spare = start(), start(), start()
+    kill(a)
+    for node in (b, spare):
+        Job([node]).agreed(125, kind="node_lost", node_rank=0)
+
+
+def test_a_newcomer_that_cannot_start_workers_is_set_aside(ddprun, starter, finish):
+    start = starter("1:2", last_call=0)
+    first = start()
+    one_each(0, first)
+    broken = start(program=[ddprun.script("broken", "#!/no/such/interpreter\n")])
+    assert places(2, first) == [(0, 1, 0)]
+    first.wait_for("is set aside: it cannot start workers")
+    finish(first, broken)
+
+
+def test_with_a_standalone_server_node_zero_can_be_lost(starter, lab, finish):
+    start = starter("1:3", endpoint=lab.serve("rendezvous").address)
+    a, b, c = start(), start(), start()
+    assert places(0, a)[0][0] == 0
+    kill(a)
+    assert places(1, b, c) == [(1, 2, 0), (0, 2, 0)]
+    finish(b, c)
+
+
+def test_a_restarted_server_keeps_the_budget_the_history_and_the_spares(starter, lab):
+    server = lab.serve("rendezvous")
+    start = starter(2, "--max-restarts", 2, endpoint=server.address)
+    a, b, spare = start(), start(), start()
+    one_each(0, a, b)[0].crash()
+    worker = one_each(1, a, b)[1]
+    server.kill()
+    worker.exit()
+    b.wait_for("to rejoin the job")
+    server.start()
+    assert places(2, a, b) == [(0, 2, 2), (1, 2, 2)]
+    one_each(2, a)[0].crash()
+    report = Job([a, b, spare]).agreed(137)
+    assert [each["cause"]["kind"] for each in report["earlier_attempts"]] == ["signal", "exit"]
+
+
+def test_a_node_that_returns_from_an_old_attempt_gets_no_grace(ddprun, starter, lab, finish):
+    start = starter("1:2", "--node-timeout", 2, endpoint=lab.serve("rendezvous").address)
+    a, b = start(), start()
+    old = one_each(0, a, b)[1]
+    b.signal(signal.SIGSTOP)
+    assert places(1, a) == [(0, 1, 0)]
+    b.signal(signal.SIGCONT)
+    assert places(2, a, b) == [(0, 2, 0), (1, 2, 0)]
+    assert has_exited(old.pid, 0) and "saving in 0" not in b.stdout
+    finish(a, b)
+
+
+def test_a_node_that_is_the_culprit_again_and_again_is_set_aside(starter, finish):
+    start = starter("1:2", "--max-restarts", 9)
+    a, b = start(), start()
+    for attempt in range(3):
+        one_each(attempt, a, b)[1].crash()
+    assert places(3, a) == [(0, 1, 3)]
+    a.wait_for("is set aside: it was the culprit in 3 of the last 3 failures")
+    finish(a, b)
+
+
+def test_it_is_kept_if_the_job_cannot_do_without_it(starter, finish):
+    start = starter(2, "--max-restarts", 9)
+    a, b = start(), start()
+    for attempt in range(3):
+        one_each(attempt, a, b)[1].crash()
+    assert places(3, a, b) == [(0, 2, 3), (1, 2, 3)]
+    finish(a, b)
+
+
+def test_a_hardware_fault_gives_the_place_to_a_spare_even_on_the_servers_node(starter, finish):
+    start = starter(2, "--max-restarts", 1)
+    error = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
+    faulty = f"until [ -e now ]; do sleep 0.02; done; echo '{error}' >&2; exit 1"
+    a = start(program=["sh", "-c", faulty])
+    b, spare = start(), start()
+    (a.report_file.parent / "now").touch()
+    assert places(1, b, spare) == [(1, 2, 1), (0, 2, 1)]
+    b.wait_for("is set aside: it has a hardware fault")
+    finish(a, b, spare)
+
+
+def test_a_gpu_fault_sets_its_node_aside(starter, finish, tmp_path):
+    (tmp_path / "gpus").mkdir()
+    start = starter("1:2", "--max-restarts", 1, "--stall-warn", 1)
+    a = start()
+    b = start(env=machine(gpus=UUIDS[:1], STAND_IN_GPU_STATE=tmp_path / "gpus"))
+    worker = one_each(0, a, b)[1]
+    (tmp_path / f"gpus/{UUIDS[0]}.xid").write_text("79")
+    b.wait_for("Xid 79")
+    worker.exit()
+    assert places(1, a) == [(0, 1, 1)]
+    finish(a, b)
+
+
+def test_a_node_with_an_unkillable_process_is_set_aside(starter, finish, need):
+    freezer = cgroups.own_cgroup("freezer")
+    need(freezer, "needs root and the v1 freezer, which makes a process unkillable")
+    start = starter("1:2", "--max-restarts", 1, "--teardown-timeout", 0.2)
+    a, b = start(), start()
+    first, second = one_each(0, a, b)
+    with cgroups.child_of(freezer) as group:
+        (group / "cgroup.procs").write_text(str(second.pid))
+        try:
+            (group / "freezer.state").write_text("FROZEN")
+            wait_until(lambda: (group / "freezer.state").read_text() == "FROZEN\n", "the freeze")
+            first.crash()
+            assert places(1, a) == [(0, 1, 1)]
+        finally:
+            (group / "freezer.state").write_text("THAWED")
+        wait_for_exit(second.pid)
+    a.wait_for(f"is set aside: pid {second.pid} .* cannot be killed")
+    finish(a, b)
+
+
+def test_one_launcher_keeps_spares_and_brings_a_lost_agent_back(ddprun, tmp_path):
+    flags = ["--hosts", "localhost,localhost,localhost", "--nnodes", 2, "--max-restarts", 2]
+    job = ddprun.start(*flags, *WORKER)
+    for attempt in range(2):
+        job.wait_for("waits as a spare", attempt + 1)
+        worker = workers_in(attempt, job, 2)[1]
+        os.kill(parent_of(parent_of(worker.pid)), signal.SIGKILL)
+    workers_in(2, job, 2)
+    (tmp_path / "go").touch()
+    assert job.wait() == 0, job
+    assert job.report["attempts"] == 3 and job.stderr.count("attempt 1 failed") == 1
+
+
+def test_a_killed_launcher_ends_a_job_that_may_restart(ddprun):
+    job = ddprun.start("--hosts", "localhost,localhost", "--nnodes", "1:2", *WORKER)
+    workers_in(0, job, 2)
+    job.signal(signal.SIGKILL)
+    wait_until(lambda: not ddprun.survivors(), "the agents to exit")
+
+
+def test_under_daemons_a_job_restarts_and_shrinks(ddprun, lab, tmp_path):
+    lab.add_daemons("", "")
+    job = lab.submit("--nnodes", "1:2", "--max-restarts", 1, *WORKER)
+    logs = ddprun.spawn([DDPRUN, "logs", "-f", job])
+    workers_in(0, logs, 2)[1].crash()
+    keeper = parent_of(workers_in(1, logs, 2)[1].pid)
+    os.kill(parent_of(keeper), signal.SIGKILL)
+    workers_in(2, logs)
+    assert (lab.status(job)["state"], lab.status(job)["ranks"]) == ("running", 1)
+    (tmp_path / "go").touch()
+    assert (lab.wait_for_end(job)["outcome"], lab.status(job)["attempts"]) == ("succeeded", 3)
+    logs.wait()
