@@ -86,3 +86,8 @@ endforeach()
 list(TRANSFORM manual PREPEND "${PROJECT_BINARY_DIR}/")
 add_custom_command(OUTPUT ${manual} COMMAND write_manual ${manual} DEPENDS write_manual VERBATIM)
 add_custom_target(ddprun_manual ALL DEPENDS ${manual})
+
+# Nothing here is hot, and a small program starts sooner.
+if(CMAKE_CXX_FLAGS_RELEASE MATCHES -O2)
+  target_compile_options(ddprun_launcher PRIVATE $<$<CONFIG:Release>:-Os>)
+endif()

@@ -42,7 +42,7 @@ void Lifecycle::on(protocol::Restart& restart) {
     conclude(std::move(restart.verdict));
     return;
   }
-  join_.run = restart.run;
+  if (std::exchange(join_.run, restart.run) != restart.run) standing_.reset();
   protocol::Standing& standing = standing_ ? *standing_ : standing_.emplace();
   const bool is_news = !standing.is_over || standing.attempt < restart.attempt;
   standing.attempt = std::max(standing.attempt, restart.attempt);

@@ -73,6 +73,10 @@ class Coordinator {
   bool has_started() const { return !run_.empty(); }
   bool has_ended() const { return verdict_.has_value(); }
   bool may_restart() const { return recovery_.may_restart(); }
+  // Whether it runs, and such a node could be part of a later attempt.
+  bool could_take(const protocol::Join& join) const {
+    return may_restart() && !verdict_ && !lobby_.disagreement(join);
+  }
 
   // The job has ended, and nobody who could still ask for the verdict is left.
   bool is_done() const { return done_; }

@@ -32,7 +32,9 @@ void Coordinator::on_returning(LinkId link, Applicant applicant) {
       return;
     }
   }
-  if (join.run == run_ && may_restart()) {
+  // Its own run has been forgotten, and begun anew by others. The two must not both go on.
+  if (stands_alone_ && join.run != run_ && could_take(join)) applicant.join.standing.emplace();
+  if (join.run == run_ ? may_restart() : stands_alone_ && could_take(join)) {
     admit_to_started_job(link, std::move(applicant));
   } else {
     refuse(link, job_went_on_without(join));

@@ -77,17 +77,17 @@ std::optional<Hub::Serial> Hub::route_returning(LinkId link, const std::string& 
     return std::nullopt;
   }
   if (const auto running = by_run_.find(join.run); running != by_run_.end()) return running->second;
+  const auto latest = by_id_.find(job_id);
+  const Coordinator* const other =
+      latest == by_id_.end() ? nullptr : &jobs_.at(latest->second).coordinator;
+  if (other != nullptr && other->could_take(join)) return latest->second;
   // A spare cannot say where its job stands, and dials again until another node has.
   if (!join.standing || !join.standing->held) {
     actions_.emplace_back(coordinator::Close{link});
     return std::nullopt;
   }
   if (!join.may_restart()) return open(job_id);
-
   // New nodes that came first meant to join this job.
-  const auto latest = by_id_.find(job_id);
-  const Coordinator* const other =
-      latest == by_id_.end() ? nullptr : &jobs_.at(latest->second).coordinator;
   if (other != nullptr && !other->has_started() && !other->has_ended()) return latest->second;
   const Serial serial = open(job_id);
   if (other == nullptr || other->has_ended()) by_id_[job_id] = serial;

@@ -19,6 +19,9 @@ if(DDPRUN_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER "${DDPRUN_CCACHE}")
 endif()
 
+# Only the CPU back end gains from -O3. The rest would just be larger, and slower to build.
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
 add_library(ddprun_settings INTERFACE)
 target_compile_features(ddprun_settings INTERFACE cxx_std_20)
 set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
