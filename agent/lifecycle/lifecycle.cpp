@@ -185,6 +185,7 @@ void Lifecycle::on(StopSignal stop) {
   if (standing_ || (has_started() && join_.hosts_server)) {
     verdict_due_ = std::min(verdict_due_, now_ + timing::answer);
   } else {
+    if (has_started()) say(join_.host + " was a spare, so the stop concerns no other node");
     conclude({.causes = {stop_cause(*stop_)}});
   }
 }

@@ -62,8 +62,9 @@ using Action = std::variant<Send, Close>;
 //                    recovering <-+
 class Coordinator {
  public:
-  explicit Coordinator(std::string job_id, bool stands_alone = false)
-      : job_id_(std::move(job_id)), stands_alone_(stands_alone) {}
+  // A job that may restart does not start before `wary_until`, in case it is running already.
+  explicit Coordinator(std::string job_id, bool stands_alone = false, TimePoint wary_until = {})
+      : job_id_(std::move(job_id)), stands_alone_(stands_alone), pause_until_(wary_until) {}
 
   std::vector<coordinator::Action> step(coordinator::Event event, TimePoint now);
 
@@ -207,6 +208,7 @@ class Coordinator {
 
   // Only for a server that stands alone: in coordinator_resuming.cpp.
   void on_returning(LinkId link, Applicant applicant);
+  static bool is_awaited(const Attempt& attempt, const protocol::Assignment& held);
   void catch_up(const protocol::Join& join, const protocol::Standing& standing);
   void resume(Attempt& attempt, LinkId link, Applicant applicant, protocol::Assignment held);
   void stop_waiting_for_absent();

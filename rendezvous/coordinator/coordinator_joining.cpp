@@ -92,7 +92,7 @@ void Coordinator::admit(LinkId link, Applicant applicant) {
   } else {
     lobby_.add(member);
     if (lobby_.has_minimum() && last_call_ == never) last_call_ = now_ + join.timeouts.last_call;
-    if (lobby_.is_full()) {
+    if (lobby_.is_full() && (!join.may_restart() || now_ >= pause_until_)) {
       start();
     } else {
       // Working out the status takes a pass over all nodes; in a crowd, the last one will do.
@@ -149,7 +149,11 @@ void Coordinator::tend_lobby() {
   const auto& impatient = *std::ranges::min_element(members_, {}, deadline_of);
   const TimePoint deadline = deadline_of(impatient);
 
-  if (lobby_.has_minimum() && now_ >= std::min(last_call_, deadline)) {
+  const bool is_due = lobby_.is_full() || now_ >= std::min(last_call_, deadline);
+  if (lobby_.has_minimum() && is_due && now_ < pause_until_ &&
+      impatient.second.join.may_restart()) {
+    check_by(pause_until_);
+  } else if (lobby_.has_minimum() && is_due) {
     start();
   } else if (stranger_ && !lobby_.has_minimum() && now_ >= std::min(stranger_deadline_, deadline)) {
     Cause cause = *stranger_;

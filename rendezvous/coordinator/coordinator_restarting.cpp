@@ -66,7 +66,7 @@ void Coordinator::restart(Attempt& attempt, protocol::Restart order, Duration pa
   appoint_speaker();
   actions_.emplace_back(std::move(send));
   for (auto& [token, member] : members_) reassess(member);
-  pause_until_ = now_ + pause;
+  pause_until_ = std::max(pause_until_, now_ + pause);
   check_by(now_);
 }
 

@@ -27,7 +27,7 @@ void Coordinator::on_returning(LinkId link, Applicant applicant) {
     if (join.run == run_) recovery_.learn(*standing);
     const protocol::Assignment& held = *standing->held;
     if (attempt_ && join.run == run_ && standing->attempt == attempt_number_ &&
-        held.node_count == node_count_ && attempt_->nodes[held.node_rank]->part.is_absent) {
+        is_awaited(*attempt_, held)) {
       resume(*attempt_, link, std::move(applicant), held);
       return;
     }
@@ -39,6 +39,13 @@ void Coordinator::on_returning(LinkId link, Applicant applicant) {
   } else {
     refuse(link, job_went_on_without(join));
   }
+}
+
+// A server that forgets can give out an attempt's number twice, but hardly with the same port.
+bool Coordinator::is_awaited(const Attempt& attempt, const protocol::Assignment& held) {
+  if (held.node_count != std::ssize(attempt.nodes)) return false;
+  const Member& place = *attempt.nodes[held.node_rank];
+  return place.part.is_absent && place.assignment.master_port == held.master_port;
 }
 
 // The first to return may have been left behind long ago, so the furthest is believed.
@@ -56,6 +63,7 @@ void Coordinator::catch_up(const protocol::Join& join, const protocol::Standing&
   node_count_ = held.node_count;
   world_size_ = held.world_size;
   absent_until_ = now_ + time_to_return;
+  pause_until_ = now_ + timing::redial;
   check_by(now_);
   if (!standing.is_over) attempt_.emplace(Attempt{.began = now_, .absent_nodes = node_count_});
 
@@ -64,7 +72,7 @@ void Coordinator::catch_up(const protocol::Join& join, const protocol::Standing&
     stand_in.part.is_absent = stand_in.gone = true;
     stand_in.join = {.host = "not heard from since the server came back",
                      .timeouts = join.timeouts};
-    stand_in.assignment = {.node_rank = node_rank, .workers = 0};
+    stand_in.assignment = {.node_rank = node_rank, .workers = 0, .master_port = held.master_port};
     attempt_->nodes.push_back(&stand_in);
   }
   for (const auto& [token, member] : members_) send_status(member);
@@ -80,8 +88,8 @@ void Coordinator::resume(Attempt& attempt, LinkId link, Applicant applicant,
   attempt.nodes[member.assignment.node_rank] = &member;
   attempt.desk.reset();
   attempt.stragglers.reset();
-  if (--attempt.absent_nodes == 0) absent_until_ = never;
   send_status(member);
+  if (--attempt.absent_nodes == 0) absent_until_ = std::max(now_, pause_until_);
   check_by(now_);
 }
 
@@ -89,6 +97,9 @@ void Coordinator::resume(Attempt& attempt, LinkId link, Applicant applicant,
 void Coordinator::stop_waiting_for_absent() {
   absent_until_ = never;
   if (!attempt_) return;
+  // Until now, a node that was about to start might have been one that is left behind.
+  if (!attempt_->inquest) broadcast(protocol::Start{});
+  if (attempt_->absent_nodes == 0) return;
   std::vector<int> absent;
   for (const Member* node : attempt_->nodes) {
     if (node->part.is_absent) absent.push_back(node->assignment.node_rank);

@@ -81,7 +81,7 @@ void Coordinator::on_report(Attempt& attempt, Member& member, protocol::Message&
 
 // No worker starts before every node has passed its checks and node 0 serves the store.
 void Coordinator::on_ready(Attempt& attempt, Member& member) {
-  if (attempt.inquest) return;
+  if (attempt.inquest || absent_until_ != never) return;
   // In a resumed job, the others may have started before the server went away.
   if (!attempt.stand_ins.empty() || attempt.ready_nodes == node_count_) {
     send(member, protocol::Start{});

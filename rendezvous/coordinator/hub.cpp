@@ -5,6 +5,7 @@
 
 #include "rendezvous/coordinator/admission.hpp"
 #include "rendezvous/protocol/codec.hpp"
+#include "rendezvous/protocol/timing.hpp"
 
 namespace ddprun {
 
@@ -19,6 +20,7 @@ std::vector<coordinator::Action> Hub::step(coordinator::Event event, TimePoint n
   if (!observer_) {
     step_job(0, std::move(event), now);
   } else if (const auto* const received = std::get_if<coordinator::Received>(&event)) {
+    if (std::exchange(may_have_forgotten_, false)) wary_until_ = now + timing::redial;
     if (const std::optional<Serial> serial = route(*received))
       step_job(*serial, std::move(event), now);
   } else if (const auto* const foreign = std::get_if<coordinator::ForeignJoin>(&event)) {
@@ -95,7 +97,7 @@ std::optional<Hub::Serial> Hub::route_returning(LinkId link, const std::string& 
 }
 
 Hub::Serial Hub::open(const std::string& job_id) {
-  jobs_.try_emplace(next_serial_, Job{Coordinator(job_id, observer_ != nullptr)});
+  jobs_.try_emplace(next_serial_, Job{Coordinator(job_id, observer_ != nullptr, wary_until_)});
   return next_serial_++;
 }
 
@@ -151,6 +153,7 @@ void Hub::close(Serial serial) {
   if (job.run.empty()) return;
   if (!verdict) {
     observer_(job.coordinator.job_id(), "forgotten");
+    may_have_forgotten_ = true;
   } else if (!verdict->succeeded() || job.coordinator.may_restart()) {
     if (verdicts_.size() == remembered_verdicts) verdicts_.pop_front();
     verdicts_.emplace_back(job.run, *verdict);

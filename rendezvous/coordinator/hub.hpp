@@ -62,6 +62,8 @@ class Hub {
   std::unordered_map<std::string, Serial> by_run_;
   std::set<std::pair<TimePoint, Serial>> wakes_;
   std::deque<std::pair<std::string, Verdict>> verdicts_;  // by run
+  bool may_have_forgotten_ = true;                        // a job that still runs
+  TimePoint wary_until_;
   std::vector<coordinator::Action> actions_;
 };
 

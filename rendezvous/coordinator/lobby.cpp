@@ -71,7 +71,9 @@ int Lobby::next_size() const {
 }
 
 std::string Lobby::status() const {
-  return fmt::format("{} of {} nodes joined; waiting for {}", present_.size(), nodes_.max, whom());
+  if (is_full()) return fmt::format("{0} of {0} nodes joined", nodes_.max);
+  return fmt::format("{} of {} nodes joined; waiting for {}", size() - reserves_, nodes_.max,
+                     whom());
 }
 
 // Ranks are named only when it is settled which ones are missing.
@@ -83,7 +85,7 @@ std::string Lobby::whom() const {
   }
   if (taken.size() < present_.size() || taken.contains(-1) ||
       taken.lower_bound(nodes_.max) != taken.end()) {
-    return counted(nodes_.max - std::ssize(present_), "more node");
+    return counted(nodes_.max - size() + reserves_, "more node");
   }
   std::vector<int> missing;
   for (int rank = 0; rank < nodes_.max; ++rank) {

@@ -7,6 +7,8 @@
 // The waits that agents and the coordinator both count on.
 namespace ddprun::timing {
 
+// By then every agent that can reach a server that has come back has done so.
+inline constexpr Duration redial = 1s;
 // A live agent redials at once, so a connection that stays closed this long means a lost node.
 inline constexpr Duration reconnect = 2s;
 // The same, once workers have failed too.

@@ -173,14 +173,15 @@ class Chaos {
                            given.node_count));
     for (const Host& other : hosts_) {
       const bool is_connected = timeline_.now() > other.cut_until + 4s;
-      expect(!other.has_workers || !is_connected || is_same_attempt(other, host),
+      const bool is_of_ended_job = other.is_ending && other.assignment.run != given.run;
+      expect(!other.has_workers || !is_connected || is_of_ended_job || is_same_attempt(other, host),
              "connected nodes never run two attempts");
     }
     expect(given.node_count >= storm_.nodes.min && given.node_count <= storm_.nodes.max,
            "the size is in range");
     expect(given.restarts <= storm_.max_restarts, "the budget holds");
     expect(!storm_.has_fixed_ranks || given.node_rank == node, "a fixed rank stays");
-    std::vector<protocol::Assignment>& peers = attempts_[{given.run, given.attempt}];
+    std::vector<protocol::Assignment>& peers = attempts_[attempt_of(host)];
     for (const protocol::Assignment& peer : peers) {
       expect(peer.first_rank + peer.workers <= given.first_rank ||
                  given.first_rank + given.workers <= peer.first_rank,
@@ -196,9 +197,15 @@ class Chaos {
     work_on(node, ++host.starts);
   }
 
+  // A server that has forgotten a job may give out a number again.
+  using AttemptId = std::tuple<std::string, int, std::string, int>;
+  static AttemptId attempt_of(const Host& host) {
+    const protocol::Assignment& given = host.assignment;
+    return {given.run, given.attempt, given.master_address, given.master_port};
+  }
+
   static bool is_same_attempt(const Host& one, const Host& other) {
-    return one.assignment.run == other.assignment.run &&
-           one.assignment.attempt == other.assignment.attempt;
+    return attempt_of(one) == attempt_of(other);
   }
 
   // Now and then the workers miss a peer, or find that the storm is over and their work done.
@@ -274,7 +281,7 @@ class Chaos {
           perhaps_strike_soon();
         },
         [&](Sweep) { sweep(node); },
-        [&](Renew) { wiring_.tell(node, 0s, Renewed{}); },
+        [&](Renew) { wiring_.tell(node, 0s, Renewed{.store_port = ++ports_}); },
         [&](const Say& say) { note(node, say.text); },
         [&](const Finish& ending) { finish(node, ending); },
         [](const auto&) {},
@@ -288,9 +295,10 @@ class Chaos {
   std::vector<Host> hosts_;
   Wiring wiring_;
   int agents_ = 0;
+  int ports_ = 0;
   int size_ = 0;
   int resizes_ = 0;
-  std::map<std::pair<std::string, int>, std::vector<protocol::Assignment>> attempts_;
+  std::map<AttemptId, std::vector<protocol::Assignment>> attempts_;
   std::optional<Verdict> verdict_;
   std::string diary_;
 };

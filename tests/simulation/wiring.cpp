@@ -103,6 +103,8 @@ void Wiring::step_agent(int node, Event event) {
   Node& state = nodes_[node];
   for (Action& action : state.lifecycle->step(std::move(event), clock_of(node))) {
     if (auto* const send = std::get_if<Send>(&action)) {
+      if (auto* const cleared = std::get_if<protocol::Cleared>(&send->message))
+        state.store_port = cleared->store_port;
       send_to_server(node, std::move(*send));
     } else if (std::holds_alternative<Redial>(action)) {
       disconnect(node);
@@ -181,7 +183,9 @@ void Wiring::dial(int node) {
     }
     nodes_[node].link = links_.size();
     links_.push_back({.node = node});
-    step_agent(node, Connected{.dialed_address = "10.0.0.0", .hosts_server = node == server_});
+    step_agent(node, Connected{.dialed_address = "10.0.0.0",
+                               .hosts_server = node == server_,
+                               .store_port = nodes_[node].store_port});
   });
 }
 

@@ -61,6 +61,7 @@ class Wiring {
     bool is_running = false;
     bool has_finished = false;
     int life = 0;
+    int store_port = 0;
     std::optional<LinkId> link;
     TimePoint wake = never;
     Gap unreachable;
