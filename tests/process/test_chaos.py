@@ -1,4 +1,4 @@
-"""A short version of `scripts/benchmark chaos`."""
+"""A short version of `scripts/bench chaos`."""
 
 import pytest
 

@@ -103,6 +103,7 @@ def test_whole_runs_agree_loosely_with_pytorchs_ddp(ddprun):
     assert accuracy(ours) > 0.8
 
 
+@pytest.mark.slow
 def test_a_whole_run_on_the_nccl_back_end_agrees_with_gloo(ddprun, tmp_path, gpus):
     idx.write_dataset(tmp_path / "data", 200)
     words = [

@@ -24,6 +24,7 @@ def test_a_node_that_is_cut_off(ddprun, network):
     assert "root cause: node 0 (gpu01) was lost" in job[2].verdict
 
 
+@pytest.mark.slow
 def test_a_30_second_blip_ends_nothing(ddprun, network, tmp_path):
     hosts = network.add("gpu01", "gpu02")
     job = ddprun.job("sh", "-c", UNTIL_GO, hosts=hosts)

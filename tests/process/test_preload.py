@@ -21,6 +21,7 @@ PROGRAM = """import json, os, signal, sys, time
 import heavy
 
 sys.stdout.reconfigure(encoding="utf-8")
+changing = ("DDPRUN_ATTEMPT", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
 links = [os.readlink(f"/proc/self/fd/{fd}") for fd in (0, 1, 2)]
 print(json.dumps({
     "RANK": os.environ["RANK"], "attempt": int(os.environ["DDPRUN_ATTEMPT"]),
@@ -31,7 +32,7 @@ print(json.dumps({
         "descriptors": len(os.listdir("/proc/self/fd")),
         "leads": os.getsid(0) == os.getpid(), "interrupt": str(signal.getsignal(2)),
         "variables": {name: value for name, value in os.environ.items()
-                      if name not in ("DDPRUN_ATTEMPT", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")},
+                      if name not in changing},
     }}))
 while not os.path.exists(f"end{os.environ['DDPRUN_ATTEMPT']}"):
     time.sleep(0.02)

@@ -148,6 +148,7 @@ def test_a_fork_beside_the_users_own_thread_still_warns(ddprun):
     assert ("multi-threaded" in node.stderr) == (sys.version_info >= (3, 12))
 
 
+@pytest.mark.slow
 def test_dataloader_workers_see_the_same_with_and_without_it(ddprun):
     script = ddprun.script(
         "loading.py",

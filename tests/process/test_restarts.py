@@ -33,7 +33,9 @@ def test_the_budget_is_the_whole_jobs(ddprun):
 
 
 def test_no_attempt_starts_before_every_process_of_the_last_is_gone(ddprun):
-    script = """if [ $DDPRUN_ATTEMPT = 1 ]; then ! kill -0 $(cat stubborn) && ! kill -0 $(cat hidden); exit; fi
+    script = """if [ $DDPRUN_ATTEMPT = 1 ]; then
+      ! kill -0 $(cat stubborn) && ! kill -0 $(cat hidden); exit
+    fi
     if [ $RANK = 1 ]; then
       trap "" TERM; setsid sleep 600 & echo $! > hidden; echo ${$} > stubborn; exec sleep 600
     fi

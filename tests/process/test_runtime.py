@@ -120,6 +120,7 @@ def test_a_worker_checks_that_it_has_the_gpu_it_was_assigned(ddprun, gpus):
     assert f"was assigned {UUIDS[0]}, but CUDA gave it the GPU with UUID bbbbbbbb" in node.verdict
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_from_a_bundle(ddprun, gpus, tmp_path):
     env = gpus | {"DDPRUN_BUILD": BUILD}
     pack = ddprun.spawn([ROOT / "scripts/gpu-check", "--pack", tmp_path / "bundle"], env=env)

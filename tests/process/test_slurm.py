@@ -129,6 +129,7 @@ def test_the_other_tasks_lend_their_cpus(sbatch):
     assert workers == min(machines, 2)
 
 
+@pytest.mark.slow
 def test_a_real_job_needs_no_slurm_tools_and_no_dns(sbatch):
     # As in a container whose name for the first node leads nowhere.
     bare = "env PATH=/nowhere SLURM_STEP_NODELIST=unknown[1-2]"
@@ -382,6 +383,7 @@ def test_a_killed_launcher_takes_its_step_with_it(on_login, ddprun):
     wait_until(lambda: not ddprun.survivors(), "the workers to end")
 
 
+@pytest.mark.slow
 def test_lightning_saves_itself_and_is_requeued(sbatch, cluster, tmp_path):
     job = sbatch(
         "-N2 --requeue", f"srun ddprun --shutdown-timeout 1 {WORKERS / 'lightning_requeue.py'}"

@@ -29,6 +29,7 @@ def launcher_of(node):
     return pid
 
 
+@pytest.mark.slow
 def test_a_job_runs_from_a_machine_that_is_no_node(start):
     job = start("--hosts", "node3,root@alias", "--nproc-per-node", 2, WORKERS / "all_reduce.py")
     assert job.wait() == 0, job

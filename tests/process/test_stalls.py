@@ -46,6 +46,7 @@ def entry(report, rank):
         ("receive", "is sleeping", "in main"),
     ],
 )
+@pytest.mark.slow
 def test_a_pytorch_rank_that_does_not_arrive(ddprun, scenario, doing, where):
     job = ddprun.job(*END_SOON, STALLS, scenario, 1, workers=1)
     report = job.agreed(124, kind="stall", rank=1, node_rank=1)
@@ -57,6 +58,7 @@ def test_a_pytorch_rank_that_does_not_arrive(ddprun, scenario, doing, where):
     assert summary.get(scenario, "has not entered all_reduce #") in report["cause"]["summary"]
 
 
+@pytest.mark.slow
 def test_a_stopped_pytorch_rank(ddprun):
     path = f"{PYTHON.parent}:{os.environ['PATH']}"
     job = ddprun.job(*END_SOON, STALLS, "forever", 0, workers=1, env={"PATH": path})
@@ -67,6 +69,7 @@ def test_a_stopped_pytorch_rank(ddprun):
     assert f"kill -CONT {pid}" in report["cause"]["advice"]
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_short_of_data_is_the_one_that_left_its_loop(ddprun):
     report = ddprun.job(*END_SOON, STALLS, "short", 0, workers=1).agreed(
         124, kind="mismatch", rank=0
@@ -80,29 +83,34 @@ def test_mismatched_collectives_show_both_sides(ddprun):
     assert "broadcast (7 x float32), but ranks 0-1 entered all_reduce (10 x float32)" in summary
 
 
+@pytest.mark.slow
 def test_groups_are_compared_separately_and_a_waiting_rank_is_not_blamed(ddprun):
     report = ddprun.job(*END_SOON, STALLS, "groups", 2).agreed(124, kind="stall", ranks="2")
     assert "all_reduce #1 (5 x float32) of group 2, in which rank 1" in report["cause"]["summary"]
 
 
+@pytest.mark.slow
 def test_without_a_flight_recorder_the_counts_are_enough(ddprun):
     job = ddprun.job(*END_SOON, STALLS, "sleep", 0, workers=1, env={"TORCH_FR_BUFFER_SIZE": 0})
     assert "in hold_up" in entry(job.agreed(124, kind="stall", rank=0), 0)
 
 
 @pytest.mark.parametrize(("scenario", "kind"), [("sleep", "stall"), ("short", "mismatch")])
+@pytest.mark.slow
 def test_when_pytorchs_own_timeout_fires_first(ddprun, scenario, kind):
     job = ddprun.job("--teardown-timeout", 3, STALLS, scenario, 1, "--timeout", 3, workers=1)
     report = job.agreed(124, kind=kind, rank=1)
     assert kind == "mismatch" or "in hold_up" in entry(report, 1)
 
 
+@pytest.mark.slow
 def test_long_silent_work_on_all_ranks_and_a_slow_job_are_no_stall(ddprun):
     job = ddprun.job("--stall-warn", 2, *END_SOON, STALLS, "healthy", 1, workers=1)
     job.agreed(0)
     assert "stall" not in job[0].stderr
 
 
+@pytest.mark.slow
 def test_a_stall_is_reported_with_back_off_until_the_job_moves_again(ddprun, fifo):
     job = ddprun.job("--rdzv-id", ddprun.marker, "--stall-warn", 1, STALLS, "fifo", 1, workers=1)
     for node in job.nodes:

@@ -16,6 +16,7 @@ TORCH = {"PYTHON_EXEC": os.environ.get("DDPRUN_TEST_PYTHON", PYTHON)}
 
 
 @pytest.mark.parametrize("flags", [[], ["--rdzv-backend", "c10d"], ["--store", "worker"]])
+@pytest.mark.slow
 def test_a_job_runs_on_any_pytorch(ddprun, flags):
     job = ddprun.job(*flags, WORKERS / "all_reduce.py", workers=1, env=TORCH)
     job.agreed(0)

@@ -25,6 +25,7 @@ FAULTS = WORKERS / "torch_faults.py"
         ("leave", 3, 1, "early_exit", "still needed it"),
     ],
 )
+@pytest.mark.slow
 def test_one_fault(ddprun, fault, rank, exit_code, kind, text):
     job = ddprun.job(FAULTS, f"{rank}:{fault}")
     report = job.agreed(exit_code, kind=kind, rank=rank, node_rank=rank // 2)
@@ -35,23 +36,27 @@ def test_one_fault(ddprun, fault, rank, exit_code, kind, text):
 
 
 @pytest.mark.parametrize("fault", ["endless-finally", "raise-with-thread", "raise-with-atexit"])
+@pytest.mark.slow
 def test_an_exception_in_a_process_that_never_exits(ddprun, fault):
     job = ddprun.job("--teardown-timeout", 1, FAULTS, f"1:{fault}", workers=1)
     job.agreed(1, kind="exception", rank=1, summary="ValueError: bad batch 17")
     assert "did not end within 1s" in job[1].stderr
 
 
+@pytest.mark.slow
 def test_the_other_node_is_told_when_it_is_in_no_collective(ddprun):
     job = ddprun.job(FAULTS, "1:raise", "--idle", workers=1)
     assert job.agreed(1, rank=1)["consequences"] == "rank 0 was stopped by ddprun"
 
 
+@pytest.mark.slow
 def test_the_same_error_everywhere(ddprun):
     job = ddprun.job(FAULTS, "all:raise")
     job.agreed(1, kind="exception", ranks="0-3")
     assert job[0].verdict.count("ValueError: bad batch 17") == 1
 
 
+@pytest.mark.slow
 def test_two_different_errors(ddprun):
     report = ddprun.job(FAULTS, "0:raise", "3:raise-other").agreed(1)
     causes = {
@@ -69,6 +74,7 @@ def test_the_rank_that_did_not_time_out_is_named(ddprun):
     ("fault", "exit_code", "kind"),
     [("raise", 1, "exception"), ("slow-finally", 1, "exception"), ("leave", 1, "early_exit")],
 )
+@pytest.mark.slow
 def test_without_the_hook_the_verdict_comes_from_stderr(ddprun, fault, exit_code, kind):
     job = ddprun.job("--no-python-hook", "--teardown-timeout", 20, FAULTS, f"1:{fault}", workers=1)
     job.agreed(exit_code, kind=kind, rank=1)
@@ -99,6 +105,7 @@ def test_behind_a_wrapper_that_carries_on(ddprun):
     ddprun.job("bash", "-c", wrapper, workers=1).agreed(1, kind="exception", rank=1)
 
 
+@pytest.mark.slow
 def test_a_killed_agent_is_the_cause_and_its_victims_are_not(ddprun):
     job = ddprun.job(FAULTS, workers=1)
     job.ready(1)
@@ -109,6 +116,7 @@ def test_a_killed_agent_is_the_cause_and_its_victims_are_not(ddprun):
     job[1].wait()
 
 
+@pytest.mark.slow
 def test_a_cut_is_a_lost_node_as_soon_as_workers_fail_too(ddprun, network):
     hosts = network.add("gpu01", "gpu02")
     job = ddprun.job(FAULTS, "--timeout", 3, workers=1, hosts=hosts)

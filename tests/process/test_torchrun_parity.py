@@ -100,11 +100,13 @@ def workers_of(nodes):
         ),
     ],
 )
+@pytest.mark.slow
 def test_workers_get_the_same_arguments_and_environment(ddprun, lines, env):
     theirs, ours = run_both(ddprun, lines, env)
     assert workers_of(ours) == workers_of(theirs) != []
 
 
+@pytest.mark.slow
 def test_virtual_local_ranks(ddprun):
     lines = ["--nproc-per-node 2 --virtual-local-rank SHOW '${local_rank}'"]
     both = run_both(ddprun, lines, {"CUDA_VISIBLE_DEVICES": "5,3"})
@@ -136,6 +138,7 @@ def test_the_argument_of_torch_distributed_launch(ddprun, spelling, flag):
         ("--tee 1", {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${role_name}/${rank}> "}),
     ],
 )
+@pytest.mark.slow
 def test_logs_have_the_same_layout_and_contents(ddprun, tmp_path, flags, env):
     ddprun.script("talk", '#!/bin/sh\necho "out $RANK, and on"\necho "err $RANK" >&2\n')
     line = "--nproc-per-node 2 --master-port PORT --rdzv-id job --log-dir LOGS"
@@ -170,6 +173,7 @@ def test_every_flag_of_torchrun_is_known():
 
 
 @pytest.mark.parametrize("framework", ["ddp", "lightning", "accelerate"])
+@pytest.mark.slow
 def test_an_unmodified_program_trains_across_two_hosts(ddprun, network, framework):
     job = ddprun.job(WORKERS / "frameworks.py", framework, hosts=network.add("gpu01", "gpu02"))
     job.agreed(0)

@@ -18,6 +18,7 @@ from harness.reference import accuracy
 HAS_CUDA_BACKEND = (BUILD / "lib/ddprun/libddprun_backend_cuda.so").exists()
 
 
+@pytest.mark.slow
 def test_the_headline_command_trains_fashion_mnist(ddprun, network):
     # One test host stands for the machine, so that the default port is certain to be free.
     (machine,) = network.add("workstation")
@@ -59,6 +60,7 @@ def test_train_runs_as_one_rank_without_a_launcher(ddprun):
     assert "1 rank on CPU" in node.stdout
 
 
+@pytest.mark.slow
 def test_longer_runs_agree_loosely_across_world_sizes(ddprun):
     one, four = (
         accuracy(ddprun.run("--nproc-per-node", n, "train", "--steps", 150)) for n in (1, 4)
