@@ -224,7 +224,7 @@ class Agent {
   void carry_out(AskToEnd ask) {
     state_ = "ending";
     control_.show({"there are no stacks: the job is ending"});
-    workers_->ask_to_end(ask.signal, ask.after_failure);
+    workers_->ask_to_end(ask);
   }
   void carry_out(Sweep sweep) {
     network_check_.reset();

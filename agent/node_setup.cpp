@@ -14,6 +14,15 @@ namespace {
 
 constexpr Duration nvml_timeout = 10s;
 
+// FNV-1a. The interpreter's path may differ between nodes, and is left out.
+std::string digest_of(const Program& program) {
+  const std::string name = program.invocation.empty() ? "" : program.invocation.back();
+  std::uint64_t digest = 0xcbf29ce484222325;
+  for (const unsigned char byte : name + " " + join(program.arguments, " "))
+    digest = (digest ^ byte) * 0x100000001b3;
+  return fmt::format("{:x}", digest);
+}
+
 Cause gpu_shortage(const AgentConfig& config, const VisibleGpus& gpus,
                    const std::string& shortage) {
   const std::string problem = fmt::format("{} has {}", config.host, shortage);
@@ -64,6 +73,7 @@ protocol::Join make_join(const AgentConfig& config, const VisibleGpus& gpus) {
                       .node_rank_is_hint = config.node_rank_is_hint,
                       .workers = config.workers,
                       .role = config.role,
+                      .program = digest_of(config.program),
                       .advertised_address = config.advertised_address,
                       .timeouts = config.timeouts,
                       .policy = config.policy,

@@ -40,7 +40,7 @@ std::optional<GpuFault> describe_xid(const std::string& gpu, int xid) {
   constexpr int channel_stopped = 43;
   constexpr int cleaned_up = 45;
   if (xid == channel_stopped || xid == cleaned_up) return std::nullopt;
-  const auto known = std::ranges::find(xids, xid, &Xid::code);
+  const auto* const known = std::ranges::find(xids, xid, &Xid::code);
   const Xid row = known == xids.end() ? Xid{xid, "see NVIDIA's list of Xid errors"} : *known;
   return GpuFault{fmt::format("GPU {} reported Xid {}: {}", gpu, xid, row.meaning), row.is_fatal};
 }

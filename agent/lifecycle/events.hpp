@@ -86,6 +86,7 @@ struct Examine {  // answered by Examined
 struct AskToEnd {  // answered by WorkersGone
   int signal = 0;
   bool after_failure = false;
+  bool is_for_resize = false;
 };
 struct Sweep {        // answered by Swept
   Duration linger{};  // how long leftover processes get to exit by themselves

@@ -122,7 +122,7 @@ void Lifecycle::on(protocol::Assignment& assignment) {
                .restarts = assignment.restarts,
                .held = assignment,
                .earlier = standing_ ? std::move(standing_->earlier) : std::vector<PastAttempt>()};
-  attempt_ = {.assignment = assignment};
+  attempt_ = {.assignment = assignment, .began = now_};
   actions_.emplace_back(Prepare{std::move(assignment)});
 }
 

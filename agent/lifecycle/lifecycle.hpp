@@ -39,6 +39,7 @@ class Lifecycle {
 
   struct Attempt {
     protocol::Assignment assignment;
+    TimePoint began;
     bool awaits_start = false;
     TimePoint ready_at;
     std::vector<protocol::Posting> postings;

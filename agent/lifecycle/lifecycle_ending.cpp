@@ -95,7 +95,7 @@ void Lifecycle::ask_to_end(int signal, bool after_failure) {
   if (grace > quiet_teardown) {
     explain_wait_ = now_ + (verdict_ && verdict_->stopped() ? timing::quiet_wait : quiet_teardown);
   }
-  actions_.emplace_back(AskToEnd{signal, after_failure});
+  actions_.emplace_back(AskToEnd{signal, after_failure, !after_failure && !verdict_});
 }
 
 void Lifecycle::check_teardown() {

@@ -35,7 +35,11 @@ void Lifecycle::on(Connected& connected) {
   if (!has_started()) join.waited = now_ - waiting_since_;
   if (standing_ && server_node_)
     join.standing = {standing_->attempt, standing_->is_over, standing_->restarts};
-  if (standing_ && !server_node_) join.standing.emplace(*standing_).running_for = now_ - began_;
+  if (standing_ && !server_node_) {
+    protocol::Standing& told = join.standing.emplace(*standing_);
+    told.running_for = now_ - began_;
+    if (!told.is_over) told.attempt_for = now_ - attempt_.began;
+  }
   send(std::move(join));
   if (!verdict_) repeat_state();
 }

@@ -24,7 +24,7 @@ int reserve_loopback_port(UniqueFd& holder) {
   auto* const generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t length = sizeof(address);
   const int on = 1;
-  const bool is_bound = bind(holder.get(), generic, length) == 0 &&
+  const bool is_bound = holder && bind(holder.get(), generic, length) == 0 &&
                         setsockopt(holder.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) == 0 &&
                         getsockname(holder.get(), generic, &length) == 0;
   return is_bound ? ntohs(address.sin_port) : 0;

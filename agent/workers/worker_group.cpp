@@ -2,6 +2,7 @@
 
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 #include <system_error>
 #include <utility>
@@ -203,6 +204,9 @@ void WorkerGroup::on_exited(int local_rank, int wait_status, TimePoint at) {
   const bool has_error = trainer != nullptr && trainer->facts.error;
 
   if (is_ending_) {
+    if (is_resizing_)
+      on_exit_for_resize(worker,
+                         exit.signal == 0 ? exit.code : exit_code::signal_base + exit.signal);
     if (polite_stop_) polite_stop_->check();
   } else if (!exit.is_success()) {
     emit_(lifecycle::WorkerFailed{.settle = has_error || !is_isolated_crash(exit)});
@@ -214,6 +218,24 @@ void WorkerGroup::on_exited(int local_rank, int wait_status, TimePoint at) {
     }
     emit_(lifecycle::WorkerFinished{worker.facts.rank});
   }
+}
+
+// It may only have missed a peer that ended first, so this is no failure of the job's.
+void WorkerGroup::on_exit_for_resize(const Worker& worker, int code) {
+  if (code == 0 || code == exit_code::signal_base + SIGTERM) return;
+  const std::string text = fmt::format("rank {} on {} ended with code {} as the job was resized",
+                                       worker.facts.rank, config_.host, code);
+  if (std::ranges::count(config_.policy.fatal_codes, code) == 0) {
+    console_.say("warning: " + text + ", and may not have saved");
+    return;
+  }
+  emit_(lifecycle::Abandoned{{.kind = CauseKind::exit,
+                              .exit_code = code,
+                              .rank = worker.facts.rank,
+                              .host = config_.host,
+                              .headline = text + ", which is in --no-restart-on",
+                              .summary = text},
+                             true});
 }
 
 // The kernel has killed the workers with it, and no exit will be reported.
@@ -256,11 +278,13 @@ void WorkerGroup::follow_window_size() {
   forward_signal(workers_, SIGWINCH);
 }
 
-void WorkerGroup::ask_to_end(int signal, bool after_failure) {
+void WorkerGroup::ask_to_end(lifecycle::AskToEnd request) {
+  const int signal = request.signal;
+  is_resizing_ = request.is_for_resize;
   is_ending_ = true;
   examiner_.cancel();
   preloader_.reset();
-  if (after_failure) {
+  if (request.after_failure) {
     stop_politely(signal, true);
     return;
   }

@@ -61,7 +61,7 @@ class WorkerGroup {
   // Calls back unless whoever sent ddprun this signal sent it to the workers too.
   void unless_broadcast(int signal, net::Callback callback);
   void follow_window_size();
-  void ask_to_end(int signal, bool after_failure);
+  void ask_to_end(lifecycle::AskToEnd request);
   void sweep(Duration linger, bool is_last);
 
   // Relays the last of their output.
@@ -75,6 +75,7 @@ class WorkerGroup {
   void on_not_spawned(int local_rank, int error);
   void on_exited(int local_rank, int wait_status, TimePoint at);
   void on_standby_lost(int local_rank, const std::string& last_words);
+  void on_exit_for_resize(const Worker& worker, int code);
   void on_keeper_lost();
   void wait_for_all_descendants();
   void stop_politely(int signal, bool after_failure);
@@ -97,6 +98,7 @@ class WorkerGroup {
   BroadcastWatch broadcasts_;
   net::Timer descendants_poll_{loop_};
   bool is_ending_ = false;
+  bool is_resizing_ = false;
   bool is_sweeping_ = false;
   bool keeper_is_lost_ = false;
   net::Lifetime lifetime_;

@@ -26,7 +26,7 @@ constexpr char echo_request = 'e';
 constexpr char data_request = 'd';
 
 // Long enough for TCP to try three times.
-constexpr Duration patience = 3500ms;
+constexpr Duration link_patience = 3500ms;
 constexpr Duration warm_up = 100ms;
 constexpr Duration measuring = 400ms;
 constexpr std::size_t chunk_bytes = 256 << 10;
@@ -42,7 +42,7 @@ Addresses look_up(const std::string& host, int port) {
 }
 
 void bound_waits(int socket) {
-  const timeval timeout{.tv_sec = patience / 1s, .tv_usec = patience % 1s / 1us};
+  const timeval timeout{.tv_sec = link_patience / 1s, .tv_usec = link_patience % 1s / 1us};
   const int on = 1;
   setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout));
   setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof(timeout));
@@ -82,9 +82,9 @@ void serve_all(const UniqueFd& listener, const std::string& token) {
 
 [[noreturn]] void fail(const char* stage) {
   const bool is_silent = errno == EINPROGRESS || errno == EAGAIN;
-  throw std::runtime_error(
-      fmt::format("{}: {}", stage,
-                  is_silent ? "no answer within " + duration_text(patience) : error_text(errno)));
+  throw std::runtime_error(fmt::format(
+      "{}: {}", stage,
+      is_silent ? "no answer within " + duration_text(link_patience) : error_text(errno)));
 }
 
 UniqueFd dial(const Door& door, char request) {

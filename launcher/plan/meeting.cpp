@@ -196,7 +196,7 @@ std::string plan_meeting(const CommandLine& line, AgentConfig& config) {
 
   meeting.job_id = config.nodes.max == 1 && (line.is_on("standalone") || (is_static && !has_port))
                        ? random_job_id()
-                       : "none";
+                       : protocol::no_job_id;
   if (const Setting* const id = given(line, "rdzv-id")) {
     if (id->value != printable(id->value, protocol::max_job_id_bytes))
       reject(*id, "printable text of at most 256 bytes");

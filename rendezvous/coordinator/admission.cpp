@@ -46,7 +46,7 @@ bool is_malformed(const protocol::Join& join) {
          std::ranges::any_of(join.gpus, too_long) ||
          join.addresses.size() > protocol::max_addresses ||
          std::ranges::any_of(join.addresses, too_long) || too_long(join.run) ||
-         join.policy.fatal_codes.size() > most_codes ||
+         too_long(join.program) || join.policy.fatal_codes.size() > most_codes ||
          (join.standing && (join.run.empty() || is_impossible(*join.standing, join.nodes.max)));
 }
 
@@ -98,6 +98,14 @@ Cause different_version(int server_version, int agent_version, const std::string
                  fmt::format("{} speaks protocol version {}, but the server speaks version {}",
                              agent_host, agent_version, server_version),
                  "install the same release of ddprun on every node");
+}
+
+Cause different_program(const protocol::Join& arriving) {
+  return refusal(
+      arriving.host,
+      fmt::format("{} came with another command than the job on this port runs", arriving.host),
+      "give another job its own port; if nodes of one job are meant to differ, give it an "
+      "--rdzv-id");
 }
 
 Cause job_is_full(int node_count, const protocol::Join& arriving) {

@@ -76,7 +76,7 @@ class Coordinator {
   bool may_restart() const { return recovery_.may_restart(); }
   // Whether it runs, and such a node could be part of a later attempt.
   bool could_take(const protocol::Join& join) const {
-    return may_restart() && !verdict_ && !lobby_.disagreement(join);
+    return may_restart() && !verdict_ && !objection_to_latecomer(join);
   }
 
   // The job has ended, and nobody who could still ask for the verdict is left.
@@ -108,7 +108,7 @@ class Coordinator {
     bool warned_of_silence = false;
     bool gone = false;  // lost, or said goodbye
 
-    std::string identity;  // which an agent that replaces it on its host inherits
+    bool is_latecomer = false;  // it answers for the agents that its host has lost
     std::string lasting_suspicion;
     // The end of an attempt that it has yet to confirm.
     std::shared_ptr<const protocol::Restart> clearing;
@@ -166,6 +166,7 @@ class Coordinator {
   // Who gets in: in coordinator_joining.cpp.
   void on_join(coordinator::Received& received, protocol::Join& join);
   void on_rival(LinkId link, const protocol::Join& join, bool is_another_node);
+  std::optional<Cause> objection_to_latecomer(const protocol::Join& join) const;
   void on_latecomer(LinkId link, Applicant applicant);
   Member& enrol(LinkId link, Applicant applicant);
   void admit(LinkId link, Applicant applicant);
@@ -195,6 +196,7 @@ class Coordinator {
 
   // From one attempt to the next: in coordinator_restarting.cpp.
   Recovery::Circumstances weigh(Attempt& attempt, const Cause& cause);
+  bool excuses_job(Member& newcomer, const Cause& cause, Duration elapsed);
   void restart(Attempt& attempt, protocol::Restart order, Duration pause);
   void admit_to_started_job(LinkId link, Applicant applicant);
   void on_cleared(Member& member, const protocol::Cleared& cleared, int of_attempt);
@@ -249,9 +251,9 @@ class Coordinator {
   Recovery recovery_;
   int clearing_nodes_ = 0;
   TimePoint pause_until_;
-  TimePoint short_since_ = never;                     // of the minimum
-  std::multimap<std::string, std::string> departed_;  // identities by host
-  std::string speaker_;                               // a token
+  TimePoint short_since_ = never;   // of the minimum
+  std::set<std::string> programs_;  // that its nodes have run
+  std::string speaker_;             // a token
 
   std::optional<Verdict> verdict_;
   TimePoint latecomers_until_;

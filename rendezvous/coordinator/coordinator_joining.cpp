@@ -42,13 +42,22 @@ void Coordinator::on_join(coordinator::Received& received, protocol::Join& join)
   }
 }
 
+// Without a job id, only the program tells a spare from another job that has come to this port.
+std::optional<Cause> Coordinator::objection_to_latecomer(const protocol::Join& join) const {
+  const bool is_stranger = job_id_ == protocol::no_job_id && !programs_.contains(join.program);
+  return is_stranger ? different_program(join) : lobby_.disagreement(join);
+}
+
 void Coordinator::on_latecomer(LinkId link, Applicant applicant) {
   const protocol::Join& join = applicant.join;
   if (!may_restart()) {
     Cause cause = job_is_full(node_count_, join);
     if (const auto objection = lobby_.objection(join)) cause.evidence.push_back(objection->summary);
     refuse_stranger(link, cause);
-  } else if (const auto cause = join.fault ? join.fault : lobby_.disagreement(join)) {
+  } else if (hears_nobody()) {
+    // That job may be dead, and this the next. It will redial.
+    actions_.emplace_back(coordinator::Close{link});
+  } else if (const auto cause = join.fault ? join.fault : objection_to_latecomer(join)) {
     refuse_stranger(link, *cause);
   } else {
     admit_to_started_job(link, std::move(applicant));
@@ -71,7 +80,6 @@ Coordinator::Member& Coordinator::enrol(LinkId link, Applicant applicant) {
   Member& member = members_[applicant.join.token];
   static_cast<Applicant&>(member) = std::move(applicant);
   member.arrival = arrivals_++;
-  member.identity = member.join.token;
   member.link = link;
   member.last_heard = member.joined_at = now_;
   links_[link] = &member;
@@ -134,8 +142,6 @@ void Coordinator::withdraw(Member& member) {
   lobby_.remove(member);
   if (!member.gone) --present_;
   if (member.clearing) --clearing_nodes_;
-  if (!recovery_.is_forgotten(member.identity))
-    departed_.emplace(member.join.host, member.identity);
   const bool was_speaker = member.join.token == speaker_;
   members_.erase(members_.find(member.join.token));
   if (was_speaker) appoint_speaker();

@@ -15,7 +15,7 @@ namespace ddprun {
 namespace {
 
 bool is_confined(const Cause& cause, const protocol::Assignment& node) {
-  if (cause.kind == CauseKind::node_lost) return true;
+  if (cause.kind == CauseKind::node_lost || cause.kind == CauseKind::spawn) return true;
   const std::size_t last_number = cause.ranks.find_last_of(",-") + 1;
   const auto is_there = [&](std::optional<int> rank) {
     return rank >= node.first_rank && rank < node.first_rank + node.workers;
@@ -26,23 +26,38 @@ bool is_confined(const Cause& cause, const protocol::Assignment& node) {
 
 }  // namespace
 
-// A node that has just joined must not bring down a job that ran well without it.
 Recovery::Circumstances Coordinator::weigh(Attempt& attempt, const Cause& cause) {
   Recovery::Circumstances found{.lost_a_node = cause.kind == CauseKind::node_lost};
   for (Member* node : attempt.nodes) {
     found.lost_a_node = found.lost_a_node || (node->gone && !node->has_finished());
-    const bool is_named = cause.node_rank ? cause.node_rank == node->assignment.node_rank
-                                          : cause.host == node->join.host;
-    if (is_named && is_confined(cause, node->assignment)) found.culprit = node->identity;
-    if (is_named && cause.is_hardware) node->lasting_suspicion = "it has a hardware fault";
     if (node->part.is_newcomer && cause.kind == CauseKind::rendezvous)
       node->lasting_suspicion = "the network check failed when it joined";
-    if (node->part.is_newcomer && is_named && cause.kind == CauseKind::spawn) {
-      node->join.unfit = "it cannot start workers";
-      found.has_barred_culprit = true;
-    }
+    const bool is_named = cause.node_rank ? cause.node_rank == node->assignment.node_rank
+                                          : cause.host == node->join.host;
+    if (!is_named) continue;
+    if (cause.is_hardware) node->lasting_suspicion = "it has a hardware fault";
+    if (!is_confined(cause, node->assignment)) continue;
+    found.culprit = node->gone ? node->join.host : node->join.token;
+    found.is_newcomers_fault =
+        node->part.is_newcomer && excuses_job(*node, cause, now_ - attempt.began);
   }
   return found;
+}
+
+// A node that has just joined must not bring down a job that ran well without it.
+bool Coordinator::excuses_job(Member& newcomer, const Cause& cause, Duration elapsed) {
+  constexpr Duration probation = 5min;
+  if (newcomer.gone) return !newcomer.part.is_ready;
+  if (cause.kind == CauseKind::spawn) {
+    newcomer.join.unfit = "it cannot start workers";
+    return true;
+  }
+  if (!recovery_.is_spent() || elapsed > probation || !newcomer.suspicion.empty() ||
+      !lobby_.can_spare_one()) {
+    return false;
+  }
+  newcomer.lasting_suspicion = "its workers failed as soon as it joined";
+  return true;
 }
 
 void Coordinator::restart(Attempt& attempt, protocol::Restart order, Duration pause) {
@@ -72,8 +87,7 @@ void Coordinator::restart(Attempt& attempt, protocol::Restart order, Duration pa
 
 void Coordinator::admit_to_started_job(LinkId link, Applicant applicant) {
   Member& member = enrol(link, std::move(applicant));
-  if (const auto departed = departed_.find(member.join.host); departed != departed_.end())
-    member.identity = departed_.extract(departed).mapped();
+  member.is_latecomer = true;
   if (const std::optional<protocol::Standing>& standing = member.join.standing) {
     member.clearing =
         std::make_shared<const protocol::Restart>(protocol::Restart{.run = run_,
@@ -113,11 +127,11 @@ void Coordinator::on_cleared(Member& member, const protocol::Cleared& cleared, i
 }
 
 void Coordinator::reassess(Member& member) {
-  const std::string suspicion = member.lasting_suspicion.empty()
-                                    ? recovery_.suspicion_of(member.identity)
-                                    : member.lasting_suspicion;
+  std::vector<std::string> names{member.join.token};
+  if (member.is_latecomer) names.push_back(member.join.host);
   lobby_.remove(member);
-  member.suspicion = suspicion;
+  member.suspicion =
+      member.lasting_suspicion.empty() ? recovery_.suspicion_of(names) : member.lasting_suspicion;
   if (member.join.unfit.empty()) lobby_.add(member);
 }
 

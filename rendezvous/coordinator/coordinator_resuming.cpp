@@ -24,7 +24,10 @@ void Coordinator::on_returning(LinkId link, Applicant applicant) {
     const bool is_ahead = join.run == run_ && std::pair(standing->attempt, standing->is_over) >
                                                   std::pair(attempt_number_, is_recovering());
     if (!has_started() || is_ahead) catch_up(join, *standing);
-    if (join.run == run_) recovery_.learn(*standing);
+    if (join.run == run_) {
+      recovery_.learn(*standing);
+      programs_.insert(join.program);
+    }
     const protocol::Assignment& held = *standing->held;
     if (attempt_ && join.run == run_ && standing->attempt == attempt_number_ &&
         is_awaited(*attempt_, held)) {
@@ -65,7 +68,8 @@ void Coordinator::catch_up(const protocol::Join& join, const protocol::Standing&
   absent_until_ = now_ + time_to_return;
   pause_until_ = now_ + timing::redial;
   check_by(now_);
-  if (!standing.is_over) attempt_.emplace(Attempt{.began = now_, .absent_nodes = node_count_});
+  if (!standing.is_over)
+    attempt_.emplace(Attempt{.began = now_ - standing.attempt_for, .absent_nodes = node_count_});
 
   for (int node_rank = 0; attempt_ && node_rank < node_count_; ++node_rank) {
     Member& stand_in = attempt_->stand_ins.emplace_back();

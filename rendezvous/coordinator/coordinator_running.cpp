@@ -41,6 +41,7 @@ void Coordinator::start() {
     assignment.restarts = recovery_.restarts();
     assignment.server_node = server_node_;
     member.is_running = true;
+    programs_.insert(member.join.program);
     member.part = {.is_newcomer = !is_first && !member.last_rank};
     member.last_rank = assignment.node_rank;
     member.assignment = std::move(assignment);
@@ -98,8 +99,9 @@ void Coordinator::on_finished(Attempt& attempt, Member& member, const std::vecto
     if (member.part.finished_ranks.insert(rank).second)
       deliver(attempt, attempt.board.rank_finished(rank));
   }
-  const std::optional<Duration>& patience = member.join.timeouts.stall_warn;
-  if (!std::exchange(attempt.any_rank_finished, true) && patience) {
+  const std::optional<Duration> patience = member.join.timeouts.stall_warn;
+  const bool is_first = !std::exchange(attempt.any_rank_finished, true);
+  if (is_first && patience) {
     attempt.outlasting_notice = now_ + *patience;
     check_by(attempt.outlasting_notice);
   }

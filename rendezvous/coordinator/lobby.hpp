@@ -26,6 +26,7 @@ class Lobby {
   int next_size() const;
   bool is_full() const { return !present_.empty() && size() - reserves_ >= nodes_.max; }
   bool has_minimum() const { return !present_.empty() && size() >= nodes_.min; }
+  bool can_spare_one() const { return size() - suspects_ > nodes_.min; }
   std::string hosts() const;
 
   // "1 of 2 nodes joined; waiting for node rank 1".

@@ -30,15 +30,16 @@ Duration pause_after(int streak) {
 Recovery::Sequel Recovery::after_failure(int attempt, const Verdict& verdict,
                                          const Circumstances& circumstances) {
   if (!may_restart()) return {};
-  if (std::string why = objection(attempt, verdict, circumstances.has_barred_culprit); !why.empty())
+  if (std::string why = objection(attempt, verdict, circumstances.is_newcomers_fault); !why.empty())
     return {.text = std::move(why)};
 
-  count_streak(verdict);
-  const bool is_false_start =
-      verdict.causes.front().kind == CauseKind::rendezvous && streak_ <= free_false_starts;
+  // Losing one node after another is no reason to keep the rest waiting.
+  streak_ = verdict.elapsed < immediately && !circumstances.lost_a_node ? streak_ + 1 : 0;
+  false_starts_ = verdict.causes.front().kind == CauseKind::rendezvous ? false_starts_ + 1 : 0;
+  const bool is_false_start = false_starts_ > 0 && false_starts_ <= free_false_starts;
   const bool is_resize = nodes_.min < nodes_.max && (circumstances.lost_a_node || is_false_start);
-  const bool is_free = is_resize || circumstances.has_barred_culprit;
-  if (!is_free && restarts_ >= policy_.max_restarts) {
+  const bool is_free = is_resize || circumstances.is_newcomers_fault;
+  if (!is_free && is_spent()) {
     return {.text = restarts_ == 0 ? "only a change of nodes restarts a job without --max-restarts"
                                    : fmt::format("it has had its {} (--max-restarts)",
                                                  counted(restarts_, "restart"))};
@@ -47,8 +48,7 @@ Recovery::Sequel Recovery::after_failure(int attempt, const Verdict& verdict,
   remember(earlier_, in_brief(attempt, verdict));
   culprits_.push_back(circumstances.culprit);
   if (culprits_.size() > failures_remembered) culprits_.pop_front();
-  // Losing one node after another is no reason to keep the rest waiting.
-  const Duration pause = circumstances.lost_a_node ? 0s : pause_after(streak_);
+  const Duration pause = pause_after(streak_);
   std::string plan = is_free ? "restarting with the nodes that are left"
                              : fmt::format("restart {} of {}", ++restarts_, policy_.max_restarts);
   if (pause > 0s) {
@@ -59,21 +59,15 @@ Recovery::Sequel Recovery::after_failure(int attempt, const Verdict& verdict,
 }
 
 std::string Recovery::objection(int attempt, const Verdict& verdict,
-                                bool has_barred_culprit) const {
-  if (has_barred_culprit) return {};
+                                bool is_newcomers_fault) const {
   for (const Cause& cause : verdict.causes) {
+    if (is_newcomers_fault && cause.kind == CauseKind::spawn) continue;
     if (std::ranges::count(policy_.fatal_codes, cause.exit_code) > 0)
       return fmt::format("exit code {} is in --no-restart-on", cause.exit_code);
     if (cause.kind == CauseKind::spawn || (cause.kind == CauseKind::rendezvous && attempt == 0))
       return "another attempt would fail in the same way";
   }
   return {};
-}
-
-void Recovery::count_streak(const Verdict& verdict) {
-  const std::pair sort(verdict.causes.front().kind, verdict.exit_code());
-  if (std::exchange(last_sort_, sort) != sort) streak_ = 0;
-  streak_ = verdict.elapsed < immediately ? streak_ + 1 : 0;
 }
 
 void Recovery::after_growth(int attempt, const Verdict& verdict) {
@@ -85,8 +79,10 @@ void Recovery::learn(const protocol::Standing& standing) {
   for (const PastAttempt& attempt : standing.earlier) remember(earlier_, attempt);
 }
 
-std::string Recovery::suspicion_of(const std::string& identity) const {
-  const auto count = std::ranges::count(culprits_, identity);
+std::string Recovery::suspicion_of(const std::vector<std::string>& names) const {
+  const auto count = std::ranges::count_if(culprits_, [&](const std::string& culprit) {
+    return std::ranges::count(names, culprit) > 0;
+  });
   if (count < again_and_again) return {};
   return fmt::format("it was the culprit in {} of the last {} failures", count, culprits_.size());
 }

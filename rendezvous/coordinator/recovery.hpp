@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <deque>
 #include <string>
 #include <vector>
@@ -15,8 +14,8 @@ class Recovery {
   // What a failure's verdict does not say.
   struct Circumstances {
     bool lost_a_node = false;
-    bool has_barred_culprit = false;  // a node that had just joined, and could not start workers
-    std::string culprit;              // the identity of the one node on which it failed
+    bool is_newcomers_fault = false;  // and the job will do without that node
+    std::string culprit;  // the one node on which it failed: its token, or its host if it was lost
   };
 
   struct Sequel {
@@ -36,27 +35,24 @@ class Recovery {
   void learn(const protocol::Standing& standing);
 
   // Why this node had better be left out; empty if nothing speaks against it.
-  std::string suspicion_of(const std::string& identity) const;
-  bool is_forgotten(const std::string& identity) const {
-    return std::ranges::count(culprits_, identity) == 0;
-  }
+  std::string suspicion_of(const std::vector<std::string>& names) const;
 
   bool may_restart() const { return protocol::may_restart(nodes_, policy_); }
   protocol::NodeRange nodes() const { return nodes_; }
+  bool is_spent() const { return restarts_ >= policy_.max_restarts; }
   int restarts() const { return restarts_; }
   const std::vector<PastAttempt>& earlier() const { return earlier_; }
 
  private:
-  std::string objection(int attempt, const Verdict& verdict, bool has_barred_culprit) const;
-  void count_streak(const Verdict& verdict);
+  std::string objection(int attempt, const Verdict& verdict, bool is_newcomers_fault) const;
 
   protocol::NodeRange nodes_;
   protocol::RestartPolicy policy_;
   int restarts_ = 0;
   std::vector<PastAttempt> earlier_;
   std::deque<std::string> culprits_;  // of the latest failures
-  int streak_ = 0;                    // of immediate failures of one sort
-  std::pair<CauseKind, int> last_sort_;
+  int streak_ = 0;                    // of immediate failures
+  int false_starts_ = 0;              // in a row
 };
 
 }  // namespace ddprun

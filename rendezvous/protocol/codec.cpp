@@ -39,11 +39,12 @@ BOOST_DESCRIBE_STRUCT(NodeRange, (), (min, max))
 BOOST_DESCRIBE_STRUCT(Timeouts, (), (join, last_call, node, shutdown, teardown, stall_warn, stall))
 BOOST_DESCRIBE_STRUCT(Join, (),
                       (token, host, nodes, node_rank, node_rank_is_hint, workers, gpus, role,
-                       dialed_address, advertised_address, addresses, store_port, probe_port,
-                       timeouts, waited, policy, voice, hosts_server, seeking_rival, is_searching,
-                       fault, run, standing, unfit))
+                       program, dialed_address, advertised_address, addresses, store_port,
+                       probe_port, timeouts, waited, policy, voice, hosts_server, seeking_rival,
+                       is_searching, fault, run, standing, unfit))
 BOOST_DESCRIBE_STRUCT(RestartPolicy, (), (max_restarts, fatal_codes))
-BOOST_DESCRIBE_STRUCT(Standing, (), (attempt, is_over, restarts, running_for, held, earlier))
+BOOST_DESCRIBE_STRUCT(Standing, (),
+                      (attempt, is_over, restarts, running_for, attempt_for, held, earlier))
 BOOST_DESCRIBE_STRUCT(Abort, (), (cause))
 BOOST_DESCRIBE_STRUCT(Cleared, (), (store_port, probe_port, unfit))
 BOOST_DESCRIBE_STRUCT(Restart, (), (run, attempt, restarts, verdict, plan, is_late))

@@ -17,6 +17,7 @@
 
 namespace ddprun::protocol {
 
+inline constexpr const char* no_job_id = "none";
 inline constexpr int max_nodes = 1'000'000;
 inline constexpr int max_workers_per_node = 1024;
 inline constexpr std::size_t max_job_id_bytes = 256;
@@ -97,6 +98,7 @@ struct Standing {
   bool is_over = false;  // the server has ended that attempt
   int restarts = 0;
   Duration running_for{};
+  Duration attempt_for{};
   std::optional<Assignment> held;  // these two only for a standalone server
   std::vector<PastAttempt> earlier;
 };
@@ -110,6 +112,7 @@ struct Join {
   std::optional<int> workers;      // absent: one for each GPU
   std::vector<std::string> gpus;   // names that are equal exactly when the GPU is the same
   std::string role;
+  std::string program;                 // a digest of its command
   std::string dialed_address;          // the server as this agent reaches it
   std::string advertised_address;      // --local-addr
   std::vector<std::string> addresses;  // at which other machines might reach it

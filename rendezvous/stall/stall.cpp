@@ -118,9 +118,9 @@ struct Jam {
 
 // Members that gave no account of the group can only be among the ranks that gave none at all.
 SeenRanks unheard_members(const Scene& scene, int count) {
-  const SeenRanks unheard = scene.those([](const SeenRank& seen) { return !seen.has_groups(); });
+  SeenRanks unheard = scene.those([](const SeenRank& seen) { return !seen.has_groups(); });
   if (std::ssize(unheard) <= count) return unheard;
-  const SeenRanks stopped = only(unheard, is_stopped);
+  SeenRanks stopped = only(unheard, is_stopped);
   const SeenRanks alive = only(unheard, std::not_fn(has_exited));
   if (!stopped.empty()) return stopped;
   return alive.empty() ? unheard : alive;

@@ -48,9 +48,12 @@ class Chaos:
     def run(self, faults):
         """Returns the job's report."""
         self._wait_for_workers()
+        is_recovering = False
         for number in range(faults):
-            is_recovering = not self._workers()
             fault = FAULTS[number] if number < len(FAULTS) else self.random.choice(FAULTS)
+            failures = self._failures()
+            if is_recovering:
+                fault = self.random.choice(FAULTS[1:])
             if fault == "worker kill":
                 self._kill_worker()
             elif fault == "agent kill":
@@ -58,8 +61,11 @@ class Chaos:
             else:
                 self._cut_off(self.random.choice(self.hosts))
             self.tally[fault] += 1
-            self.tally["during recovery"] += is_recovering and fault != "worker kill"
-            if self.random.random() < 0.5:
+            self.tally["during recovery"] += is_recovering
+            is_recovering = fault == "worker kill" and self.random.random() < 0.7
+            if is_recovering:
+                wait_until(lambda before=failures: self._failures() > before, self)
+            elif self.random.random() < 0.7:
                 self._wait_for_workers()
                 time.sleep(self.random.uniform(0, 1.5))
         return self._let_it_end()
@@ -72,6 +78,11 @@ class Chaos:
     def _set_steps(self, steps):
         (self.directory / "steps.new").write_text(str(steps))
         (self.directory / "steps.new").rename(self.directory / "steps")
+
+    def _failures(self):
+        return sum(
+            len(re.findall("failed after|grows|gone on", each.stderr)) for each in self.every_agent
+        )
 
     def _workers(self):
         """Those that have said that they are ready, and still run."""

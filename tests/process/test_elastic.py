@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from harness import cgroups
-from harness.attempts import WORKER, one_each, workers_in
+from harness.attempts import LOOP, WORKER, one_each, workers_in
 from harness.gpus import UUIDS, machine
 from harness.paths import DDPRUN
 from harness.processes import Job, free_port, has_exited, parent_of, wait_for_exit, wait_until
@@ -16,9 +16,11 @@ from harness.processes import Job, free_port, has_exited, parent_of, wait_for_ex
 def starter(ddprun):
     """Makes a function that starts a node, and returns once it has joined."""
 
-    def make(nodes, *flags, endpoint=None, last_call=30):
+    def make(nodes, *flags, endpoint=None, last_call=30, job_id="j"):
         common = ["--nnodes", nodes, "--rdzv-endpoint", endpoint or f"127.0.0.1:{free_port()}"]
         common += ["--rdzv-backend", "c10d", "--rdzv-conf", f"last_call_timeout={last_call}"]
+
+        common += ["--rdzv-id", job_id]
 
         def start(*own, program=WORKER, **options):
             node = ddprun.start(*common, *flags, *own, *program, **options)
@@ -131,6 +133,79 @@ def test_a_newcomer_that_cannot_start_workers_is_set_aside(ddprun, starter, fini
     assert places(2, first) == [(0, 1, 0)]
     first.wait_for("is set aside: it cannot start workers")
     finish(first, broken)
+
+
+def test_a_newcomer_whose_worker_fails_ends_no_healthy_job(starter, finish):
+    start = starter("1:2", last_call=0)
+    first = start()
+    one_each(0, first)
+    broken = start(program=["false"])
+    assert places(2, first) == [(0, 1, 0)]
+    first.wait_for("is set aside: its workers failed as soon as it joined")
+    finish(first, broken)
+
+
+def test_a_spare_that_turns_out_to_be_dead_costs_no_restart(starter, finish):
+    start = starter(2, "--max-restarts", 1, "--node-timeout", 4)
+    a, b, dead, alive = (start() for _ in range(4))
+    dead.signal(signal.SIGSTOP)
+    kill(b)
+    alive.wait_for(r"attempt \d: 1 2 1 ")
+    kill(dead)
+    finish(a, alive)
+
+
+def test_without_a_job_id_another_program_is_no_spare(starter, finish):
+    start = starter(2, "--max-restarts", 1, job_id="none")
+    a, b, other = start(), start(), start(program=["true"])
+    assert other.wait() == 125 and "another command" in other.verdict
+    finish(a, b, start())
+
+
+def test_a_job_that_was_killed_can_be_started_again_at_once(ddprun, starter, lab, finish):
+    start = starter(2, "--max-restarts", 1, endpoint=lab.serve("rendezvous").address)
+    old = [start(), start()]
+    one_each(0, *old)[0].crash()
+    one_each(1, *old)
+    for node in old:
+        kill(node)
+    new = [start(), start()]
+    assert places(0, *new) == [(0, 2, 0), (1, 2, 0)]
+    finish(*new)
+
+
+def test_a_node_can_be_made_to_leave_on_sigterm(starter, finish):
+    start = starter("1:2", "--signals-to-handle", "SIGINT")
+    a, b = start(), start()
+    one_each(0, a, b)
+    b.signal(signal.SIGTERM)
+    assert places(1, a) == [(0, 1, 0)]
+    b.wait()
+    finish(a)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_failure_while_saving_for_a_resize_is_not_lost(starter, finish, listed):
+    start = starter("1:2", "--no-restart-on", 42 if listed else 43, last_call=0)
+    first = start(program=["sh", "-c", LOOP.replace("exit 143", "exit 42")])
+    one_each(0, first)
+    second = start()
+    if listed:
+        Job([first, second]).agreed(42, rank=0)
+    else:
+        first.wait_for("warning: rank 0 on .* ended with code 42 as the job was resized")
+        finish(first, second)
+
+
+def test_a_host_whose_agent_keeps_dying_is_set_aside(starter, finish):
+    start = starter("1:2", "--node-timeout", 4)
+    a, flapping = start(), start()
+    for _ in range(3):
+        flapping.wait_for(r"attempt \d+: 1 2")
+        kill(flapping)
+        flapping = start()
+    a.wait_for(r"attempt 3: 0 1")
+    finish(a, flapping)
 
 
 def test_with_a_standalone_server_node_zero_can_be_lost(starter, lab, finish):

@@ -174,7 +174,7 @@ class Chaos {
     for (const Host& other : hosts_) {
       const bool is_connected = timeline_.now() > other.cut_until + 4s;
       const bool is_of_ended_job = other.is_ending && other.assignment.run != given.run;
-      expect(!other.has_workers || !is_connected || is_of_ended_job || is_same_attempt(other, host),
+      expect(!other.has_workers || !is_connected || is_of_ended_job || is_same_attempt(host, other),
              "connected nodes never run two attempts");
     }
     expect(given.node_count >= storm_.nodes.min && given.node_count <= storm_.nodes.max,
@@ -316,7 +316,10 @@ TEST_CASE("restarts, resizes and spares") {
     restarts += chaos.restarts();
     resizes += chaos.resizes();
   }
-  if (all.size() > 1) CHECK((restarts > 3 * std::ssize(all) && resizes > std::ssize(all) / 2));
+  if (all.size() == 1) return;
+  // Otherwise the storms would prove little.
+  CHECK(restarts > 3 * std::ssize(all));
+  CHECK(resizes > std::ssize(all) / 2);
 }
 
 }  // namespace ddprun::test

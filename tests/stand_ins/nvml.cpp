@@ -52,7 +52,8 @@ Status give_text(const std::string& text, char* buffer, unsigned length) {
 }
 
 std::string variable_or(const char* name, const char* otherwise) {
-  return std::getenv(name) == nullptr ? otherwise : std::getenv(name);
+  const char* const value = std::getenv(name);
+  return value == nullptr ? otherwise : value;
 }
 
 std::filesystem::path state_file(const Device& device, const char* suffix) {

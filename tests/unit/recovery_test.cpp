@@ -19,14 +19,16 @@ TEST_CASE("the pause doubles up to a minute, and a long attempt ends it") {
   std::vector<Duration> pauses;
   pauses.reserve(20);
   for (int attempt = 0; attempt < 20; ++attempt)
-    pauses.push_back(recovery.after_failure(attempt, failure_after(1s), {}).pause);
+    pauses.push_back(
+        recovery.after_failure(attempt, failure_after(1s, static_cast<CauseKind>(attempt % 2)), {})
+            .pause);
   CHECK(std::tuple(pauses[0], pauses[1], pauses[2], pauses[19]) == std::tuple(0s, 500ms, 1s, 60s));
   CHECK(recovery.after_failure(20, failure_after(1min), {}).pause == 0s);
   CHECK(recovery.after_failure(21, failure_after(1s), {}).pause == 0s);
 }
 
 TEST_CASE("a blocked network ends a first attempt, and an elastic job's fourth in a row") {
-  const Verdict blocked = failure_after(4s, CauseKind::rendezvous);
+  const Verdict blocked = failure_after(40s, CauseKind::rendezvous);
   Recovery recovery({.nodes = {1, 4}});
   CHECK(!recovery.after_failure(0, blocked, {}).goes_on);
   for (const int attempt : {1, 2, 3}) CHECK(recovery.after_failure(attempt, blocked, {}).goes_on);
@@ -38,10 +40,10 @@ TEST_CASE("a culprit is forgiven as other failures push its own out of mind") {
   int attempt = 0;
   for (const char* culprit : {"a", "b", "a", "a", "c"})
     recovery.after_failure(attempt++, failure_after(1h), {.culprit = culprit});
-  CHECK(!recovery.suspicion_of("a").empty());
-  CHECK(recovery.suspicion_of("b").empty());
+  CHECK(!recovery.suspicion_of({"a"}).empty());
+  CHECK(recovery.suspicion_of({"b"}).empty());
   recovery.after_failure(attempt, failure_after(1h), {});
-  CHECK(recovery.suspicion_of("a").empty());
+  CHECK(recovery.suspicion_of({"a"}).empty());
 }
 
 TEST_CASE("any history fits a frame and a screen, and keeps its first and latest attempts") {

@@ -19,7 +19,7 @@ TEST_CASE("a rank stands still only while it may be waiting and its counters do 
       standing = tracker
                      .take({{.pulse = protocol::Pulse{moves, true}, .last_output = printed},
                             {.pulse = protocol::Pulse{moves, false}},
-                            {.cpu_ticks = 100U * poll}},
+                            {.cpu_ticks = 100UL * poll}},
                            1s)
                      .standing;
     }

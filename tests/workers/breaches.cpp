@@ -14,7 +14,7 @@ namespace {
 __global__ void mirror(float* values, bool has_barrier, bool is_divergent) {
   __shared__ float shared[4];  // NOLINT(modernize-avoid-c-arrays)
   shared[threadIdx.x] = static_cast<float>(threadIdx.x);
-  if (has_barrier && !(is_divergent && threadIdx.x == 2)) __syncthreads();
+  if (has_barrier && (!is_divergent || threadIdx.x != 2)) __syncthreads();
   values[threadIdx.x] = shared[3 - threadIdx.x];
 }
 

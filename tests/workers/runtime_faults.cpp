@@ -14,14 +14,14 @@
 
 using namespace std::chrono_literals;
 
-// Outside any namespace, so that a debugger names them plainly.
-[[gnu::noinline]] void spin_for(std::chrono::nanoseconds time) {
+// For a debugger to name.
+[[gnu::noinline]] static void spin_for(std::chrono::nanoseconds time) {
   const auto end = std::chrono::steady_clock::now() + time;
   while (std::chrono::steady_clock::now() < end) {
   }
 }
 
-[[gnu::noinline]] void go_wrong(const std::string& fault, ddprun::Context& context) {
+[[gnu::noinline]] static void go_wrong(const std::string& fault, ddprun::Context& context) {
   if (fault == "throw") throw std::out_of_range("no batch 17");
   if (fault == "throw-in-thread")
     std::thread([] { throw std::logic_error("loader broke"); }).join();

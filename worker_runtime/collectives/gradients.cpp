@@ -64,20 +64,20 @@ void Gradients::ready(std::size_t tensor) {
 
 void Gradients::start(Bucket& bucket) {
   runtime::Kernels& kernels = runtime::kernels_of(context_.device());
-  float* const values = values_.data() + bucket.first;
+  float* const latest = values_.data() + bucket.first;
   if (options_.accumulation > 1) {
     float* const earlier = accumulated_.data() + bucket.first;
     if (pass_ == 0) kernels.clear(earlier, bucket.count);
     if (pass_ + 1 < options_.accumulation) {
-      kernels.add(earlier, values, bucket.count);
+      kernels.add(earlier, latest, bucket.count);
       return;
     }
-    kernels.add(values, earlier, bucket.count);
+    kernels.add(latest, earlier, bucket.count);
   }
-  Buffer sent(values, bucket.count);
+  Buffer sent(latest, bucket.count);
   if (options_.compress_to_bfloat16) {
     sent = {compressed_.data() + bucket.first, bucket.count};
-    kernels.compress(values, static_cast<std::uint16_t*>(sent.data), bucket.count);
+    kernels.compress(latest, static_cast<std::uint16_t*>(sent.data), bucket.count);
   }
   bucket.work = context_.communicator().all_reduce(sent, options_.reduction);
 }

@@ -76,7 +76,7 @@ bool CudaDevice::is_safe_to_free() noexcept {
   if (is_stuck_ || std::uncaught_exceptions() > 0) return false;
   try {
     if (waiter_ != nullptr) waiter_->settle_collectives();
-    wait();
+    CudaDevice::wait();
   } catch (const std::exception&) {
     give_up();
   }

@@ -18,7 +18,8 @@ constexpr std::size_t arena_bytes = std::size_t{1} << 30;
 constexpr std::size_t alignment = 256;
 
 std::vector<std::string> list_in(const char* variable) {
-  std::istringstream text(std::getenv(variable) == nullptr ? "" : std::getenv(variable));
+  const char* const value = std::getenv(variable);
+  std::istringstream text(value == nullptr ? "" : value);
   std::vector<std::string> entries;
   for (std::string entry; std::getline(text, entry, ',');) entries.push_back(entry);
   return entries;
@@ -71,7 +72,7 @@ bool has_fault(const std::string& name) {
 }
 
 int& current_device() {
-  thread_local int device = 0;
+  static thread_local int device = 0;
   return device;
 }
 

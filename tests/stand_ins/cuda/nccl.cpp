@@ -129,7 +129,7 @@ class Kernel {
   bool is_mismatched_ = false;
 };
 
-ncclResult_t launch(ncclComm_t comm, cudaStream_t stream, Exchange exchange) {
+ncclResult_t launch(ncclComm_t comm, cudaStream_t stream, const Exchange& exchange) {
   require_usable(comm, exchange.signature);
   require(!comm->is_finalized, exchange.signature + " after ncclCommFinalize");
   require(stream != nullptr && stream->device == comm->device && current_device() == comm->device,
