@@ -58,7 +58,7 @@ class Chaos {
 
   void run() {
     for (int node = 0; node < storm_.hosts; ++node) start_agent(node);
-    for (int faults = dice_.between(1, 20); faults > 0; --faults)
+    for (int faults = dice_.between(1, 30); faults > 0; --faults)
       timeline_.at(dice_.between(2s, stormy_time), [this] { strike(dice_.below(storm_.hosts)); });
     while ((wiring_.running() > 0 || timeline_.now() < stormy_time) && timeline_.now() < 1h &&
            timeline_.advance()) {
