@@ -34,7 +34,7 @@ endfunction()
 function(ddprun_add_backend name)
   add_library(ddprun_backend_${name} MODULE ${ARGN})
   target_link_libraries(ddprun_backend_${name} PRIVATE ddprun_runtime ddprun_runtime_internals)
-  target_link_options(ddprun_backend_${name} PRIVATE $<$<NOT:$<BOOL:${DDPRUN_SANITIZE}>>:LINKER:--no-undefined>)
+  target_link_options(ddprun_backend_${name} PRIVATE ${DDPRUN_NO_UNDEFINED})
   ddprun_install_library(ddprun_backend_${name})
 endfunction()
 

@@ -34,10 +34,13 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
 endif()
 target_compile_options(ddprun_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 if(DDPRUN_SANITIZE)
-  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  set(sanitizers -fsanitize=${DDPRUN_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   target_compile_options(ddprun_settings INTERFACE ${sanitizers})
   target_link_options(ddprun_settings INTERFACE ${sanitizers})
   target_compile_definitions(ddprun_settings INTERFACE _GLIBCXX_ASSERTIONS)
+else()
+  # A sanitizer's own symbols come from the program that loads a module.
+  set(DDPRUN_NO_UNDEFINED LINKER:--no-undefined)
 endif()
 
 if(DDPRUN_SELF_CONTAINED)

@@ -29,7 +29,7 @@ get_directory_property(cuda_sources DIRECTORY ../worker_runtime DEFINITION cuda_
 list(TRANSFORM cuda_sources PREPEND ../worker_runtime/)
 add_library(emulated_backend MODULE ${cuda_sources} stand_ins/cuda/emulation/kernels.cpp)
 target_link_libraries(emulated_backend PRIVATE cuda_stand_in ddprun_runtime ddprun_runtime_internals)
-target_link_options(emulated_backend PRIVATE $<$<NOT:$<BOOL:${DDPRUN_SANITIZE}>>:LINKER:--no-undefined>)
+target_link_options(emulated_backend PRIVATE ${DDPRUN_NO_UNDEFINED})
 set_target_properties(emulated_backend PROPERTIES OUTPUT_NAME ddprun_backend_cuda LIBRARY_OUTPUT_DIRECTORY "${folder}")
 file(MAKE_DIRECTORY "${folder}")
 foreach(library libddprun_runtime.so libddprun_backend_cpu.so)

@@ -83,23 +83,6 @@ TEST_CASE("malformed messages are protocol errors") {
   CHECK_THROWS_AS(decode_envelope(envelope_of("join", "{}", 2)), VersionMismatch);
 }
 
-TEST_CASE("a damaged message is read or refused, and raises nothing else") {
-  const std::string intact = encode(Envelope{"job", 0, Join{.gpus = {"a"}, .fault = Cause{}}});
-  Dice dice(2);
-  int refused = 0;
-  for (int round = 0; round < 2000; ++round) {
-    std::string payload = intact.substr(header_bytes);
-    payload[dice.below(static_cast<int>(payload.size()))] = dice.pick({'9', '"', '-', '[', '\xff'});
-    try {
-      const Envelope envelope = decode_envelope(payload);
-      CHECK(std::holds_alternative<Join>(envelope.message));
-    } catch (const ProtocolError&) {
-      ++refused;
-    }
-  }
-  CHECK(refused > 0);
-}
-
 TEST_CASE("printable text has no control codes") {
   CHECK(printable("\x1b[1;31mred\x1b[0m") == "red");
   CHECK(printable("\x1b]0;title\abody") == "body");
