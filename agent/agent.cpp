@@ -23,6 +23,7 @@
 #include "agent/process/signals.hpp"
 #include "agent/tether/control_socket.hpp"
 #include "rendezvous/client/meeting_point.hpp"
+#include "rendezvous/net/background.hpp"
 #include "rendezvous/protocol/blocked_signals.hpp"
 #include "rendezvous/protocol/timing.hpp"
 #include "rendezvous/verdict/causes.hpp"

@@ -19,6 +19,7 @@
 #include "launcher/site/key_file.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/protocol/verdict.hpp"
+#include "rendezvous/verdict/error_texts.hpp"
 
 namespace ddprun {
 namespace {
@@ -72,6 +73,8 @@ int launch(const std::vector<std::string>& words) {
 
 int complain(const std::exception& error, int code) {
   remark(error.what());
+  const ErrorText* const known = classify_error_text(error.what());
+  if (known != nullptr && code != exit_code::usage) remark("advice: " + std::string(known->advice));
   return code;
 }
 

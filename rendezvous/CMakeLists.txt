@@ -27,6 +27,7 @@ add_library(ddprun_rendezvous STATIC
   coordinator/lobby.cpp
   coordinator/recovery.cpp
   net/address.cpp
+  net/background.cpp
   net/event_loop.cpp
   net/interfaces.cpp
   net/local_socket.cpp

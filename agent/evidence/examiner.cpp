@@ -5,6 +5,7 @@
 #include "agent/evidence/diagnosis.hpp"
 #include "agent/evidence/error_sources.hpp"
 #include "agent/process/proc_fs.hpp"
+#include "rendezvous/net/background.hpp"
 #include "rendezvous/protocol/timing.hpp"
 
 namespace ddprun {

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "rendezvous/net/background.hpp"
 #include "rendezvous/verdict/causes.hpp"
 #include "rendezvous/verdict/wording.hpp"
 

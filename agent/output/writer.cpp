@@ -7,10 +7,11 @@
 #include <atomic>
 #include <cerrno>
 #include <climits>
-#include <condition_variable>
 #include <deque>
 #include <mutex>
 #include <utility>
+
+#include "rendezvous/net/background.hpp"
 
 namespace ddprun {
 namespace {
@@ -39,11 +40,9 @@ struct Writer::Shared {
     std::string bytes;
   };
 
-  void run() {
+  void drain() {
     std::unique_lock lock(mutex);
-    while (true) {
-      has_work.wait(lock, [this] { return closing || !queue.empty(); });
-      if (closing) return;
+    while (!closing && !queue.empty()) {
       const Chunk chunk = std::move(queue.front());
       queue.pop_front();
       lock.unlock();
@@ -54,6 +53,7 @@ struct Writer::Shared {
       if (unwritten <= capacity / 2 && full.exchange(false)) post(on_room);
       if (unwritten == 0 && is_flushing) post(on_empty);
     }
+    is_draining = false;
   }
 
   void write_out(Destination& destination, std::string_view bytes) {
@@ -79,8 +79,8 @@ struct Writer::Shared {
   std::function<void(const std::string&, int)> on_error;
 
   std::mutex mutex;
-  std::condition_variable has_work;
   std::deque<Chunk> queue;
+  bool is_draining = false;
   bool is_flushing = false;
   bool closing = false;
   std::atomic<std::size_t> unwritten = 0;
@@ -99,13 +99,10 @@ Writer::Writer(net::EventLoop& loop, Handlers handlers)
 Writer::~Writer() {
   const std::scoped_lock lock(shared_->mutex);
   shared_->closing = true;
-  shared_->has_work.notify_one();
 }
 
 void Writer::write(const std::shared_ptr<Destination>& destination, std::string_view bytes) {
   if (bytes.empty()) return;
-  if (!has_thread_) net::start_thread([shared = shared_] { shared->run(); });
-  has_thread_ = true;
   {
     const std::scoped_lock lock(shared_->mutex);
     auto& queue = shared_->queue;
@@ -116,8 +113,9 @@ void Writer::write(const std::shared_ptr<Destination>& destination, std::string_
     queue.back().bytes.append(bytes);
     shared_->unwritten += bytes.size();
     if (shared_->unwritten > capacity) shared_->full = true;
+    if (std::exchange(shared_->is_draining, true)) return;
   }
-  shared_->has_work.notify_one();
+  net::run_on_thread([shared = shared_] { shared->drain(); });
 }
 
 bool Writer::is_full() const { return shared_->full; }

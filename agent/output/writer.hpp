@@ -21,7 +21,7 @@ struct Destination {
   bool is_broken = false;  // belongs to the writing thread
 };
 
-// Writes from a thread of its own, because a pipe, terminal or disk can block for any length of
+// Writes from another thread, because a pipe, terminal or disk can block for any length of
 // time, and a descriptor that other processes share cannot be made non-blocking.
 class Writer {
  public:
@@ -52,7 +52,6 @@ class Writer {
   void check_flush();
 
   std::shared_ptr<Shared> shared_;
-  bool has_thread_ = false;
   std::function<void(bool)> flushed_;
   Duration patience_ = Duration::max();
   std::uint64_t progress_seen_ = 0;

@@ -13,6 +13,7 @@
 #include "agent/process/keeper_main.hpp"
 #include "agent/process/proc_fs.hpp"
 #include "agent/process/sweep.hpp"
+#include "rendezvous/net/background.hpp"
 
 namespace ddprun {
 namespace {
@@ -28,15 +29,19 @@ Keeper::Keeper(const CgroupPath& cgroup, std::string scratch_directory)
     : scratch_directory_(std::move(scratch_directory)),
       // `helper & exec ddprun` leaves us a child that is not the job's.
       inherited_children_(proc::children_of(getpid())) {
+  const auto give_up = [this](const char* what) {
+    const int error = errno;
+    rmdir(scratch_directory_.c_str());
+    throw std::system_error(error, std::generic_category(), what);
+  };
   std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    throw std::system_error(errno, std::generic_category(), "cannot create a socket pair");
-  }
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    give_up("cannot create a socket pair");
   channel_.reset(ends[0]);
   const UniqueFd far_end(ends[1]);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   pid_ = fork();
-  if (pid_ < 0) throw std::system_error(errno, std::generic_category(), "cannot start a process");
+  if (pid_ < 0) give_up("cannot start a process");
   if (pid_ == 0) run_keeper(far_end.get(), cgroup, scratch_directory_);
 }
 

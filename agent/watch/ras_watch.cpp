@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "rendezvous/net/background.hpp"
 #include "rendezvous/protocol/text.hpp"
 
 namespace ddprun {

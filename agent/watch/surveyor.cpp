@@ -8,6 +8,7 @@
 #include "agent/evidence/error_sources.hpp"
 #include "agent/process/proc_fs.hpp"
 #include "agent/watch/debuggers.hpp"
+#include "rendezvous/net/background.hpp"
 #include "rendezvous/protocol/codec.hpp"
 #include "rendezvous/protocol/timing.hpp"
 #include "rendezvous/stall/stacks.hpp"

@@ -11,6 +11,7 @@
 
 #include "agent/output/worker_output.hpp"
 #include "agent/process/proc_fs.hpp"
+#include "rendezvous/net/background.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/protocol/timing.hpp"
 #include "rendezvous/verdict/causes.hpp"

@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 
 #include "launcher/site/config_file.hpp"
+#include "rendezvous/net/background.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
 namespace ddprun {

@@ -13,6 +13,7 @@
 #include "agent/host/resources.hpp"
 #include "agent/process/signals.hpp"
 #include "launcher/report/verdict_text.hpp"
+#include "rendezvous/net/background.hpp"
 #include "rendezvous/protocol/blocked_signals.hpp"
 #include "rendezvous/protocol/overloaded.hpp"
 #include "rendezvous/protocol/timing.hpp"

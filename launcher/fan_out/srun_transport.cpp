@@ -7,6 +7,7 @@
 
 #include "launcher/fan_out/child.hpp"
 #include "launcher/site/slurm_queries.hpp"
+#include "rendezvous/net/background.hpp"
 
 namespace ddprun {
 namespace {

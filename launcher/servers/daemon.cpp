@@ -18,6 +18,7 @@
 #include "launcher/servers/servers.hpp"
 #include "launcher/site/config_file.hpp"
 #include "launcher/site/key_file.hpp"
+#include "rendezvous/net/background.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
 namespace ddprun {

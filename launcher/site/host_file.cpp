@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <sstream>
 
 #include <fmt/core.h>
 
@@ -100,9 +101,11 @@ std::vector<std::string> words_of_line(std::string_view line) {
 }
 
 std::vector<Host> read_line(std::string_view line) {
-  const std::vector<std::string> words = words_of_line(line.substr(0, line.find('#')));
+  line = line.substr(0, line.find('#'));
+  const std::vector<std::string> words = words_of_line(line);
   if (words.empty()) return {};
   std::vector<Host> hosts = read_host_list(words.front());
+  check_host_count(hosts.size(), hosts.size() * line.size());
   for (Host& host : hosts) {
     for (std::size_t at = 1; at < words.size(); ++at) apply_attribute(host, words[at]);
   }
@@ -122,7 +125,9 @@ std::vector<Host> read_host_file(std::string_view bytes, const std::string& file
   std::vector<Host> hosts;
   std::map<std::pair<std::string, std::optional<int>>, int> first_lines;
   int number = 0;
-  for (const std::string& line : split(as_plain_lines(bytes), '\n')) {
+  std::size_t bytes_of_names = 0;
+  std::istringstream lines(as_plain_lines(bytes));
+  for (std::string line; std::getline(lines, line);) {
     ++number;
     try {
       for (Host& host : read_line(line)) {
@@ -132,9 +137,9 @@ std::vector<Host> read_host_file(std::string_view bytes, const std::string& file
           throw UsageError(fmt::format("{} is also on line {}; name it once, with slots=N",
                                        host.name, first->second));
         }
+        check_host_count(hosts.size() + 1, bytes_of_names += host.name.size() + host.user.size());
         hosts.push_back(std::move(host));
       }
-      if (std::ssize(hosts) > protocol::max_nodes) throw UsageError("there are too many hosts");
     } catch (const UsageError& error) {
       throw UsageError(fmt::format("{}, line {}: {}", file_name, number, error.what()));
     }

@@ -1,5 +1,6 @@
 #include "launcher/site/host_list.hpp"
 
+#include <algorithm>
 #include <cstdint>
 #include <utility>
 
@@ -12,13 +13,8 @@ namespace ddprun {
 namespace {
 
 constexpr std::size_t most_listed_hosts = 200'000;
+constexpr std::size_t most_bytes_of_names = 16 << 20;
 constexpr std::size_t longest_pattern = 1 << 20;
-
-void check_host_count(std::size_t count) {
-  if (count > most_listed_hosts) {
-    throw UsageError(fmt::format("the list has over {} hosts", most_listed_hosts));
-  }
-}
 
 std::vector<std::string> expand_ranges(const std::string& ranges) {
   constexpr std::size_t widest = 18;
@@ -54,10 +50,11 @@ std::vector<std::string> expand_pattern(std::string_view pattern) {
       endings = contains(inside, ":") ? std::vector{std::string(piece)} : expand_ranges(inside);
     }
     pattern.remove_prefix(piece.size());
-    check_host_count(names.size() * endings.size());
-    if (names.back().size() + endings.back().size() > longest_name) {
-      throw UsageError("a host's name is too long");
-    }
+    const std::size_t count = names.size() * endings.size();
+    const std::size_t length = std::ranges::max(names, {}, &std::string::size).size() +
+                               std::ranges::max(endings, {}, &std::string::size).size();
+    if (length > longest_name) throw UsageError("a host's name is too long");
+    check_host_count(count, count * length);
     for (const std::string& beginning : std::exchange(names, {})) {
       for (const std::string& ending : endings) names.push_back(beginning + ending);
     }
@@ -66,6 +63,13 @@ std::vector<std::string> expand_pattern(std::string_view pattern) {
 }
 
 }  // namespace
+
+void check_host_count(std::size_t hosts, std::size_t bytes_of_names) {
+  if (hosts > most_listed_hosts)
+    throw UsageError(fmt::format("the list has over {} hosts", most_listed_hosts));
+  if (bytes_of_names > most_bytes_of_names)
+    throw UsageError("the list's names come to over 16 MiB");
+}
 
 std::vector<std::string> split_host_list(std::string_view list) {
   std::vector<std::string> entries(1);
@@ -86,9 +90,11 @@ std::vector<std::string> split_host_list(std::string_view list) {
 std::vector<std::string> expand_host_list(std::string_view list) {
   if (list.size() > longest_pattern) throw UsageError("the list of hosts is too long");
   std::vector<std::string> hosts;
+  std::size_t bytes = 0;
   for (const std::string& pattern : split_host_list(list)) {
-    for (std::string& name : expand_pattern(pattern)) hosts.push_back(std::move(name));
-    check_host_count(hosts.size());
+    for (std::string& name : expand_pattern(pattern))
+      bytes += hosts.emplace_back(std::move(name)).size();
+    check_host_count(hosts.size(), bytes);
   }
   return hosts;
 }

@@ -6,6 +6,9 @@
 
 namespace ddprun {
 
+// Throws UsageError for more than any cluster has, before it takes the memory.
+void check_host_count(std::size_t hosts, std::size_t bytes_of_names = 0);
+
 // Splits at commas and blanks that are outside brackets.
 std::vector<std::string> split_host_list(std::string_view list);
 

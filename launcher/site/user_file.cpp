@@ -13,7 +13,7 @@
 namespace ddprun {
 
 std::string read_user_file(const Setting& setting) {
-  constexpr std::size_t largest = std::size_t{16} << 20;
+  constexpr std::size_t largest = std::size_t{4} << 20;
   const auto failure = [&](const std::string& why) {
     return UsageError(fmt::format("{} cannot read '{}': {}", setting.source, setting.value, why));
   };
@@ -27,7 +27,7 @@ std::string read_user_file(const Setting& setting) {
     if (size == 0) return bytes;
     bytes.append(buffer.data(), size);
   }
-  throw failure("it is over 16 MiB");
+  throw failure("it is over 4 MiB");
 }
 
 std::string as_plain_lines(std::string_view bytes) {

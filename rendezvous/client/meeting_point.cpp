@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 
 #include "rendezvous/coordinator/admission.hpp"
+#include "rendezvous/net/background.hpp"
 #include "rendezvous/net/interfaces.hpp"
 #include "rendezvous/net/port_holder.hpp"
 #include "rendezvous/verdict/causes.hpp"

@@ -1,10 +1,7 @@
 #include "rendezvous/net/event_loop.hpp"
 
-#include <pthread.h>
-
 #include <csignal>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 #include <boost/asio/executor_work_guard.hpp>
@@ -13,8 +10,6 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
-
-#include "rendezvous/protocol/blocked_signals.hpp"
 
 namespace ddprun::net {
 
@@ -124,11 +119,6 @@ void SignalWatch::arm() {
     arm();
     callback_(signal);
   }));
-}
-
-void start_thread(Callback work) {
-  const BlockedSignals inherited_by_the_thread;
-  std::thread(std::move(work)).detach();
 }
 
 }  // namespace ddprun::net

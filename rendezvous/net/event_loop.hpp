@@ -109,19 +109,4 @@ class SignalWatch {
   Lifetime lifetime_;
 };
 
-// Starts a detached thread that takes no signals. It is never joined, so a call that is stuck in
-// the kernel cannot keep the program from exiting.
-void start_thread(Callback work);
-
-// Runs work that may block, such as DNS or a slow file system, and hands its result to the loop.
-template <class Work, class Done>
-void run_in_background(EventLoop& loop, const Lifetime& owner, Work work, Done done) {
-  start_thread([work = std::move(work), done = owner.guard(std::move(done)),
-                post = loop.mailbox()]() mutable {
-    post([result = std::make_shared<decltype(work())>(work()), done]() mutable {
-      done(std::move(*result));
-    });
-  });
-}
-
 }  // namespace ddprun::net

@@ -244,6 +244,7 @@ struct Listener::State {
 
   Acceptor acceptor;
   StreamHandler handler;
+  Callback on_shortage;
   Timer retry;
 };
 
@@ -284,6 +285,8 @@ void Listener::accept(StreamHandler handler) {
   if (!was_accepting) arm();
 }
 
+void Listener::on_shortage(Callback callback) { state_->on_shortage = std::move(callback); }
+
 void Listener::arm() {
   state_->acceptor.async_wait(Acceptor::wait_read, lifetime_.guard([this](error_code) {
     accept_now();
@@ -301,6 +304,8 @@ void Listener::accept_now() {
   }
   // Out of descriptors, the socket stays readable; waiting on it would spin.
   if (error && error != asio::error::would_block) state_->retry.after(100ms, [this] { arm(); });
+  if (error == asio::error::no_descriptors && state_->on_shortage)
+    std::exchange(state_->on_shortage, nullptr)();
 }
 
 int Listener::port() const {

@@ -90,6 +90,8 @@ class Listener {
   ~Listener();
 
   void accept(StreamHandler handler);
+  // Called the first time that connections must wait for want of descriptors.
+  void on_shortage(Callback callback);
 
   // Accepts the connections that are already waiting, without waiting for the loop.
   void accept_now();

@@ -35,6 +35,8 @@ using Json = nlohmann::json;
 // Far below what would overflow a TimePoint.
 inline constexpr std::chrono::microseconds longest_duration = std::chrono::years(20);
 
+inline constexpr std::size_t most_bytes_of_list = std::size_t{32} << 20;
+
 template <class T>
 using Members = boost::describe::describe_members<T, boost::describe::mod_public>;
 
@@ -98,9 +100,11 @@ void read(const Json& json, T& value) {
     value.reset();
     if (!json.is_null()) read(json, value.emplace());
   } else if constexpr (is_vector<T>) {
-    for (const Json& element : json.get_ref<const Json::array_t&>()) {
-      read(element, value.emplace_back());
-    }
+    const auto& elements = json.get_ref<const Json::array_t&>();
+    // An empty object takes three bytes to send, and hundreds to hold.
+    if (elements.size() * sizeof(value[0]) > most_bytes_of_list)
+      throw ProtocolError("a list is too long");
+    for (const Json& element : elements) read(element, value.emplace_back());
   } else if constexpr (!std::is_empty_v<T>) {
     if (!json.is_object()) throw ProtocolError("a field is not an object");
     boost::mp11::mp_for_each<Members<T>>([&](auto member) {

@@ -24,9 +24,17 @@ void JunkLog::note(const std::string& address, const std::string& why) {
                         ++count_ == most_notes ? " (further ones are not reported)" : ""));
 }
 
+void JunkLog::note_shortage(int port) {
+  complain_(
+      fmt::format("warning: connections to port {} must wait, because ddprun has too many "
+                  "open files; raise the hard limit (ulimit -Hn)",
+                  port));
+}
+
 FrontDoor::FrontDoor(std::unique_ptr<net::Listener> listener, JunkLog& junk)
     : listener_(std::move(listener)), junk_(junk) {
   listener_->accept([this](std::unique_ptr<net::Stream> stream) { greet(std::move(stream)); });
+  listener_->on_shortage([this] { junk_.note_shortage(port()); });
 }
 
 bool FrontDoor::has_silent_connection_from(const std::string& address) const {

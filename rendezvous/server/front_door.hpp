@@ -24,6 +24,7 @@ class JunkLog {
   explicit JunkLog(Complain complain) : complain_(std::move(complain)) {}
 
   void note(const std::string& address, const std::string& why);
+  void note_shortage(int port);
   std::uint64_t total() const { return total_; }
 
  private:

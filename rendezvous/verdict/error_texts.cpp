@@ -15,6 +15,8 @@ using enum TextClass;
 constexpr std::string_view enlarge_shm =
     "/dev/shm is probably full: enlarge it (docker --shm-size) or use fewer DataLoader workers";
 constexpr std::string_view raise_open_files = "raise the hard limit on open files (ulimit -Hn)";
+constexpr std::string_view raise_processes =
+    "raise the limit on processes (ulimit -u, TasksMax= under systemd, docker --pids-limit)";
 constexpr std::string_view fix_nccl_interface =
     "NCCL_SOCKET_IFNAME matches no usable interface on some node: correct it or unset it";
 constexpr std::string_view compare_collectives =
@@ -90,6 +92,9 @@ constexpr auto table = std::to_array<ErrorText>({
     {"received 0 items of ancdata", cause, raise_open_files},
     {"unable to open shared memory object", cause, raise_open_files},
     {"too many open files", cause, raise_open_files},
+    {"can't start new thread", cause, raise_processes},
+    {"cannot start a ...resource temporarily unavailable", cause, raise_processes},
+    {"no space left on device", cause, "free some space there, or write somewhere else"},
     {"could not unlink the shared memory file", cause,
      "logind deleted the job's shared memory at logout: run `loginctl enable-linger`"},
     {"stale file handle", cause,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("DDPRUN_BUILD", ROOT / "build"))
+IS_SANITIZED = BUILD.name in ("sanitize", "threads")
 DDPRUN = BUILD / "bin" / "ddprun"
 TRAIN = BUILD / "libexec" / "ddprun" / "train"
 WORKERS = ROOT / "tests" / "workers"

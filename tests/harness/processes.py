@@ -59,7 +59,10 @@ def has_exited(pid, within):
     pidfd = ctypes.CDLL(None).syscall(SYS_PIDFD_OPEN, pid, 0)
     if pidfd < 0:
         return True
-    ended = select.select([pidfd], [], [], max(within, 0))[0]
+    # Unlike select, poll takes descriptors over 1023.
+    watch = select.poll()
+    watch.register(pidfd)
+    ended = watch.poll(1000 * max(within, 0))
     os.close(pidfd)
     return bool(ended)
 

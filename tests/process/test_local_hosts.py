@@ -109,7 +109,6 @@ def test_dry_run_lists_the_hosts_and_contacts_none(ddprun):
         (["--hosts", "a", "--node-rank", 0], "--node-rank is for one node"),
         (["--hosts", "a,b", "--master-addr", "localhost"], "cannot meet on loopback"),
         (["--hostfile", "absent"], "cannot read 'absent': No such file"),
-        (["--hostfile", "/dev/zero"], "over 16 MiB"),
         (["--env", "NOT_SET"], "write --env NOT_SET=VALUE"),
     ],
 )

@@ -1,0 +1,102 @@
+"""Input beyond a limit is refused before it takes memory."""
+
+import json
+import socket
+import struct
+
+import pytest
+
+from harness import idx
+from harness.paths import DDPRUN, IS_SANITIZED
+
+# A sanitizer reserves terabytes.
+CAPPED = [] if IS_SANITIZED else ["prlimit", f"--data={256 << 20}"]
+SEVERAL = ["--nnodes", 2]
+MIB = 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("words", "refusal"),
+    [
+        (["--nnodes", 1_000_001], "1000000"),
+        (["--nproc-per-node", 1025], "1024"),
+        (["--rdzv-id", "x" * 257], "256"),
+        (["--hosts", "n[0-999999999999]"], "over 200000 hosts"),
+        (["--hosts", "n[1-999][1-999]"], "over 200000 hosts"),
+        (["--hosts", "n" * 1025], "name is too long"),
+        (["--hosts", "n" * 1000 + "[1-200000]"], "over 16 MiB"),
+        (["--hostfile", "/dev/zero"], "over 4 MiB"),
+        ([*SEVERAL, "--config", "/dev/zero"], "over 4 MiB"),
+        ([*SEVERAL, "--key-file", "/dev/zero"], "over 4 MiB"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_options(ddprun, words, refusal):
+    assert refusal in ddprun.run(*words, "true", prefix=CAPPED, exit_code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "text", "refusal"),
+    [
+        ("--hostfile", "\n" * 4 * MIB, "names no host"),
+        ("--hostfile", "a " * 2 * MIB, "line 1"),
+        ("--hostfile", "".join(f"r{n}n[1-99999]\n" for n in range(999)), "over 200000 hosts"),
+        ("--hostfile", f"n[1-99999] user={'u' * MIB}", "line 1"),
+        ("--config", "[" * 4 * MIB, "nested too deeply"),
+        ("--config", '{"daemons":[' + "[]," * MIB + "0]}", "must hold text"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_files(ddprun, flag, text, refusal):
+    words = [*SEVERAL, flag, ddprun.script("file", text), "true"]
+    assert refusal in ddprun.run(*words, prefix=CAPPED, exit_code=2).stderr
+
+
+def frame(payload):
+    return b"DDPR" + struct.pack(">I", len(payload)) + payload
+
+
+def message(kind, body):
+    document = {"version": 1, "job": "none", "attempt": 0, "type": kind, "body": body}
+    return frame(json.dumps(document, separators=",:").encode())
+
+
+GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
+
+
+@pytest.mark.parametrize(
+    ("data", "refusal"),
+    [
+        (b"DDPR\x7f\xff\xff\xff", "over the limit of 1048576"),
+        (frame(b"[" * MIB), "nested over 16 deep"),
+        (message("evidence", {"workers": [{}] * 340_000}), "list is too long"),
+        (GREETING + struct.pack("=BQ", 3, 8193), "over the limit of 8192"),
+        (GREETING + struct.pack("=BQQ", 1, 0, 8 * MIB + 1), "over the limit of 8388608"),
+        (GREETING + struct.pack("=BQ", 6, 131_073), "over the limit of 131072"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_messages(ddprun, tmp_path, data, refusal):
+    worker = "echo port $MASTER_PORT; until [ -e go ]; do sleep 0.02; done"
+    job = ddprun.job("sh", "-c", worker, workers=1, prefix=CAPPED)
+    with socket.create_connection(("127.0.0.1", int(*job[0].wait_for(r"^port (\d+)")))) as client:
+        client.sendall(data)
+        job[0].wait_for(refusal)
+    (tmp_path / "go").touch()
+    assert [node.wait() for node in job.nodes] == [0, 0]
+
+
+def test_a_line_without_end(ddprun):
+    flood = f'"$@" --label always head -c {400 * MIB} /dev/zero | wc -c'
+    node = ddprun.spawn([*CAPPED, "sh", "-c", flood, "sh", DDPRUN])
+    assert node.wait() == 0
+    assert int(node.stdout) == len("[0] ") + 400 * MIB, node
+
+
+def test_a_data_file_that_promises_more_than_it_holds(ddprun, tmp_path):
+    idx.write_dataset(tmp_path / "data")
+    header = struct.pack(">HBB3I", 0, 8, 3, 60_000, 1000, 1000)
+    (tmp_path / "data/train-images-idx3-ubyte").write_bytes(header)
+    roomier = CAPPED and ["prlimit", f"--data={1024 * MIB}"]
+    node = ddprun.run("train", "--data", "data", prefix=roomier, exit_code=1)
+    assert "promises 60000000000 values, but it holds 0" in node.verdict
