@@ -5,7 +5,7 @@ project(ddprun VERSION 0.1.0 LANGUAGES CXX
 option(DDPRUN_TESTS "Build the tests" OFF)
 option(DDPRUN_CUDA "Build the NCCL back end where a CUDA toolkit is found" ON)
 option(DDPRUN_WORKER_RUNTIME "Build the worker runtime and the bundled programs" ON)
-option(DDPRUN_SELF_CONTAINED "Link the launcher against nothing but glibc" OFF)
+option(DDPRUN_SELF_CONTAINED "Link the launcher against nothing but glibc, which starts sooner" ON)
 set(DDPRUN_SANITIZE "" CACHE STRING "Sanitizers to build with, as in address,undefined")
 option(CMAKE_UNITY_BUILD "Compile sources together" ON)
 set(DDPRUN_UNIT target CACHE STRING "What is compiled together: a target, or a folder for quicker changes")

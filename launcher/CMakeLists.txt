@@ -63,10 +63,11 @@ target_link_libraries(ddprun_launcher
   PRIVATE Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 add_executable(ddprun main.cpp)
-target_link_libraries(ddprun PRIVATE ddprun_launcher)
+# The linker keeps the first copy of a template, and the JSON parser should be the fast one.
+target_link_libraries(ddprun PRIVATE ddprun_protocol ddprun_launcher)
 set_target_properties(ddprun PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 if(DDPRUN_SELF_CONTAINED)
-  target_link_options(ddprun PRIVATE -static-libstdc++ -static-libgcc)
+  target_link_options(ddprun PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
 endif()
 install(TARGETS ddprun DESTINATION "${DDPRUN_ROOT}bin")
 configure_file(../scripts/ddprun-srun "${PROJECT_BINARY_DIR}/bin/ddprun-srun" COPYONLY)

@@ -77,6 +77,8 @@ void read_flags(std::vector<std::string> options, Flags known, CommandLine& line
   app.set_help_flag();
   for (const Flag& flag : known) {
     const std::string name = fmt::format("--{}", flag.name);
+    // Declaring every flag would take a twentieth of a launch.
+    if (std::ranges::none_of(options, [&](auto& each) { return each.starts_with(name); })) continue;
     const auto record = [&line, &flag, name](const std::string& marked) {
       line.settings[std::string(flag.name)] = {marked.substr(1), name};
     };

@@ -12,8 +12,9 @@ namespace {
 // A node with another job id or version is most likely one of this job's with a mistake, but it
 // may be a stray. The job survives it if its own nodes then arrive within this time.
 constexpr Duration benefit_of_doubt = 5s;
+
 // Arrivals are announced in batches, so that their cost does not grow with the square of the job.
-constexpr Duration announcement_delay = 500ms;
+Duration announcement_delay(int nodes) { return std::clamp<Duration>(nodes * 500us, 500ms, 30s); }
 
 }  // namespace
 
@@ -91,7 +92,7 @@ void Coordinator::admit(LinkId link, Applicant applicant) {
   const Member& member = enrol(link, std::move(applicant));
   const protocol::Join& join = member.join;
   if (expected_nodes_ == 0) expected_nodes_ = join.nodes.max;
-  check_by(std::min(now_ + announcement_delay, member.join_deadline()));
+  check_by(std::min(now_ + announcement_delay(expected_nodes_), member.join_deadline()));
 
   if (verdict_) {
     send(member, *verdict_);
@@ -146,7 +147,7 @@ void Coordinator::withdraw(Member& member) {
   members_.erase(members_.find(member.join.token));
   if (was_speaker) appoint_speaker();
   if (!lobby_.has_minimum()) last_call_ = never;
-  check_by(now_ + announcement_delay);
+  check_by(now_ + announcement_delay(expected_nodes_));
 }
 
 void Coordinator::tend_lobby() {

@@ -295,7 +295,8 @@ void Listener::arm() {
 }
 
 void Listener::accept_now() {
-  constexpr int batch = 256;
+  // The kernel's usual backlog. A connection that finds it full is retried only a second later.
+  constexpr int batch = 4096;
   error_code error;
   for (int accepted = 0; accepted < batch && !error; ++accepted) {
     Socket socket = state_->acceptor.accept(error);

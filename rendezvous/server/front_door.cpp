@@ -57,8 +57,12 @@ void FrontDoor::greet(std::unique_ptr<net::Stream> stream) {
   // Strangers must leave descriptors for everything else.
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
-  if (silent_.size() >= std::clamp<rlim_t>(files.rlim_cur / 2, 1, max_silent_connections))
-    silent_.erase(silent_.begin());
+  if (silent_.size() >= std::clamp<rlim_t>(files.rlim_cur / 2, 1, max_silent_connections)) {
+    // In a crowd, the oldest may have spoken without being heard yet.
+    const std::uint64_t oldest = silent_.begin()->first;
+    silent_.begin()->second->read_now();
+    silent_.erase(oldest);
+  }
   const std::uint64_t id = next_id_++;
   stream->read({.on_data = [this, id](std::string_view bytes) { sort(id, bytes); },
                 .on_closed = [this, id](const std::string&) { silent_.erase(id); }});

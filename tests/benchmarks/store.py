@@ -1,13 +1,16 @@
 """1,000 clients do PyTorch's start-up exchange with ddprun's store, and with PyTorch's own."""
 
+import contextlib
 import os
 import socket
 import statistics
 import struct
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
+from harness.hosts import Network
 from harness.paths import DDPRUN, PYTHON
 from harness.processes import free_port
 
@@ -65,7 +68,7 @@ def measure(command_for):
     return result
 
 
-def main():
+def compare():
     servers = {
         "ddprun": lambda port: [DDPRUN, "--master-port", port, "sh", "-c", "echo; sleep 600"],
         "PyTorch": lambda port: [PYTHON, "-c", THEIRS, port],
@@ -74,6 +77,16 @@ def main():
     for name in servers:
         wall, cpu = (statistics.median(run[name][field] for run in runs) for field in (0, 1))
         print(f"{name}: {1000 * wall:.0f} ms, in which the server computes for {1000 * cpu:.0f} ms")
+
+
+def main():
+    """PyTorch looks up each client's name, so this runs on a test host, where that is instant."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Network(Path(folder))) as hosts,
+    ):
+        (host,) = hosts.add("gpu01")
+        host.run(PYTHON, "-c", "from benchmarks.store import compare; compare()")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 DDPRUN_TEST_PYTHON names another interpreter for the workers, to try another PyTorch.
 """
 
+import contextlib
 import os
+import signal
 import socket
 import struct
 
@@ -63,5 +65,21 @@ def test_a_request_that_cannot_be_served_is_explained(ddprun, tmp_path, request_
         client.sendall(b"\x00" + struct.pack("=I", 0x3C85F7CE) + request_bytes)
         assert client.recv(1) == b""
     node.wait_for(f"{message}.*--store worker")
+    (tmp_path / "go").touch()
+    assert node.wait() == 0
+
+
+def test_a_crowd_that_arrives_at_once_is_all_served(ddprun, tmp_path):
+    """There are more of them than connections that may be silent, which is half the limit."""
+    worker = "echo port $MASTER_PORT; until [ -e go ]; do sleep 0.02; done"
+    node = ddprun.start("sh", "-c", worker, prefix=["prlimit", "--nofile=400"])
+    address = ("127.0.0.1", int(*node.wait_for(r"^port (\d+)")))
+    with contextlib.ExitStack() as stack:
+        node.signal(signal.SIGSTOP)
+        clients = [stack.enter_context(socket.create_connection(address)) for _ in range(300)]
+        for client in clients:
+            client.sendall(struct.pack("=BIB", 0, 0x3C85F7CE, 13) + b"ping")
+        node.signal(signal.SIGCONT)
+        assert [client.recv(4) for client in clients] == [b"ping"] * 300
     (tmp_path / "go").touch()
     assert node.wait() == 0
