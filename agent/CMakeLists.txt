@@ -69,3 +69,8 @@ foreach(file sitecustomize.py _ddprun_hook/__init__.py _ddprun_hook/describe.py
   cmake_path(GET file PARENT_PATH folder)
   install(FILES python_hook/${file} DESTINATION "${DDPRUN_ROOT}${DDPRUN_LIBEXEC}/python/${folder}")
 endforeach()
+
+if(DDPRUN_SANITIZE STREQUAL thread)
+  # TSan takes every clone() for a fork, and then stops seeing the parent's locks.
+  target_compile_definitions(ddprun_agent PRIVATE clone=__clone)
+endif()

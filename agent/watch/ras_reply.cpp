@@ -7,11 +7,13 @@
 #include <nlohmann/json.hpp>
 
 #include "rendezvous/protocol/framing.hpp"
+#include "rendezvous/protocol/read_count.hpp"
 #include "rendezvous/protocol/text.hpp"
 
 namespace ddprun {
 namespace {
 
+using protocol::read_count;
 using Json = nlohmann::json;
 using Launches = std::map<std::string, std::uint64_t>;
 
@@ -34,7 +36,7 @@ std::string differences(const Launches& own, const Launches& other) {
 }
 
 NcclLag::Process process_of(const Json& rank, std::string launched) {
-  return {printable(rank.at("host").get<std::string>(), 64), std::max(rank.at("pid").get<int>(), 0),
+  return {printable(rank.at("host").get<std::string>(), 64), read_count<int>(rank.at("pid")),
           std::move(launched)};
 }
 
@@ -50,12 +52,14 @@ void compare_launches(const std::map<Launches, std::vector<const Json*>>& ranks,
 }
 
 void add_lag(const Json& communicator, NcclLags& lags) {
-  NcclLag lag{.size = std::max(communicator.at("size").get<int>(), 0)};
+  NcclLag lag{.size = read_count<int>(communicator.at("size"))};
   std::map<Launches, std::vector<const Json*>> ranks;
   std::string key = communicator.at("hash").dump();
   for (const Json& rank : communicator.at("ranks")) {
     if (rank.at("status").value("abort_flag", false)) return;
-    const auto launches = rank.at("collective_counts").get<Launches>();
+    Launches launches;
+    for (const auto& [name, count] : rank.at("collective_counts").get_ref<const Json::object_t&>())
+      launches[name] = read_count<std::uint64_t>(count);
     key += fmt::format(" {}", total_of(launches));
     ranks[launches].push_back(&rank);
   }

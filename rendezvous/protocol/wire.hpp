@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <limits>
 #include <optional>
 #include <vector>
 
@@ -15,6 +14,7 @@
 #include <nlohmann/json.hpp>
 
 #include "rendezvous/protocol/codec.hpp"
+#include "rendezvous/protocol/read_count.hpp"
 #include "rendezvous/protocol/text.hpp"
 
 namespace ddprun {
@@ -73,13 +73,6 @@ Json write(const T& value) {
 }
 
 // No number in the protocol is negative.
-inline std::int64_t read_count(const Json& json, std::int64_t most) {
-  if (!json.is_number_unsigned() || json.get<std::uint64_t>() > static_cast<std::uint64_t>(most)) {
-    throw ProtocolError("a number is out of range");
-  }
-  return json.get<std::int64_t>();
-}
-
 template <class T>
 void read(const Json& json, T& value) {
   if constexpr (std::is_same_v<T, bool> || std::is_same_v<T, std::string>) {
@@ -89,7 +82,7 @@ void read(const Json& json, T& value) {
     if (!bytes) throw ProtocolError("a field is not in hex");
     value.text = std::move(*bytes);
   } else if constexpr (std::is_integral_v<T>) {
-    value = static_cast<T>(read_count(json, std::numeric_limits<T>::max()));
+    value = read_count<T>(json);
   } else if constexpr (std::is_same_v<T, Duration>) {
     value = std::chrono::microseconds(read_count(json, longest_duration.count()));
   } else if constexpr (std::is_enum_v<T>) {

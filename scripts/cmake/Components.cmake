@@ -31,6 +31,9 @@ endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # g++ 12 raises these inside its own std::string and std::optional.
   list(APPEND warnings -Wno-restrict -Wno-maybe-uninitialized)
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  # clang raises this inside libstdc++ 12's std::stable_sort.
+  list(APPEND warnings -Wno-deprecated-declarations)
 endif()
 target_compile_options(ddprun_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 if(DDPRUN_SANITIZE)

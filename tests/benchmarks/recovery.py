@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import statistics
 import tempfile
@@ -25,6 +26,12 @@ CASES = {
 }
 
 
+def megabytes(launcher):
+    """Of all the job's processes, counting shared pages once."""
+    sums = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in launcher.survivors())
+    return sum(int(re.search(r"Pss:\s+(\d+)", each)[1]) for each in sums) / 1000
+
+
 def recoveries(launcher, command, program, clock):
     flags = ["--nnodes", NODES, "--nproc-per-node", PER_NODE, "--max-restarts", 100]
     flags += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
@@ -39,6 +46,8 @@ def recoveries(launcher, command, program, clock):
     workers = workers_of(0)
     for crash in range(CRASHES):
         time.sleep(PAUSE)
+        if crash == 0:
+            print(f"(the next job holds {megabytes(launcher):.0f} MB)")
         crashed_at = clock()
         os.kill(random.choice(workers)[0], signal.SIGKILL)
         workers = workers_of(crash + 1)

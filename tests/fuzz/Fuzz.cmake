@@ -8,7 +8,9 @@ add_library(fuzz_targets STATIC
   fuzz/training_files.cpp
   fuzz/worker_text.cpp)
 target_include_directories(fuzz_targets PUBLIC .)
-target_compile_options(fuzz_targets PRIVATE -O0)
+if(NOT DDPRUN_SANITIZE MATCHES fuzzer)
+  target_compile_options(fuzz_targets PRIVATE -O0)
+endif()
 target_link_libraries(fuzz_targets
   PUBLIC ddprun_launcher
   PRIVATE ddprun_training Boost::headers nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -14,7 +14,7 @@ void change_number(std::string& text, std::size_t from, test::Dice& dice) {
   if (begin == npos) return;
   text.replace(begin, text.find_first_not_of(digits, begin) - begin,
                dice.pick({"0", "1", "2", "3", "7", "-1", "1024", "65536", "1000000", "2147483647",
-                          "4294967296", "600000000000000", "9223372036854775807", "1e999"}));
+                          "4294967296", "600000000000000", "9223372036854775807", "1e30"}));
 }
 
 void change_word(std::string& text, std::size_t from, test::Dice& dice) {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <map>
 #include <set>
 
 #include "fuzz/targets.hpp"
@@ -12,6 +13,19 @@
 
 namespace ddprun::fuzz {
 namespace {
+
+// Most lines are those of the input before, and decoding them would take most of the time.
+const std::optional<protocol::Envelope>& decoded(const std::string& payload) {
+  constexpr std::size_t most_kept = 4096;
+  static std::map<std::string, std::optional<protocol::Envelope>> known;
+  if (known.size() == most_kept) known.clear();
+  const auto [entry, is_new] = known.try_emplace(payload);
+  if (is_new) {
+    entry->second =
+        unless_refused<protocol::ProtocolError>([&] { return protocol::decode_envelope(payload); });
+  }
+  return entry->second;
+}
 
 // Each line is a letter for a connection, and a message on it or nothing to close it. A line with
 // only a number lets that many seconds pass.
@@ -34,9 +48,7 @@ class Conversation {
  private:
   void say(LinkId& link, const std::string& payload) {
     if (!open_.contains(link)) open_.insert(link = ++last_link_);
-    const auto envelope =
-        unless_refused<protocol::ProtocolError>([&] { return protocol::decode_envelope(payload); });
-    if (envelope) {
+    if (const std::optional<protocol::Envelope>& envelope = decoded(payload)) {
       step(coordinator::Received{link, {"10.0.0.2", "10.0.0.1"}, *envelope});
     } else {
       open_.erase(link);

@@ -51,11 +51,10 @@ class Chaos:
         is_recovering = False
         for number in range(faults):
             fault = FAULTS[number] if number < len(FAULTS) else self.random.choice(FAULTS)
-            failures = self._failures()
             if is_recovering:
                 fault = self.random.choice(FAULTS[1:])
             if fault == "worker kill":
-                self._kill_worker()
+                endings = self._kill_worker()
             elif fault == "agent kill":
                 self._kill_agent(self.random.randrange(4))
             else:
@@ -64,7 +63,7 @@ class Chaos:
             self.tally["during recovery"] += is_recovering
             is_recovering = fault == "worker kill" and self.random.random() < 0.7
             if is_recovering:
-                wait_until(lambda before=failures: self._failures() > before, self)
+                wait_until(lambda before=endings: self._endings() > before, self)
             elif self.random.random() < 0.7:
                 self._wait_for_workers()
                 time.sleep(self.random.uniform(0, 1.5))
@@ -79,10 +78,10 @@ class Chaos:
         (self.directory / "steps.new").write_text(str(steps))
         (self.directory / "steps.new").rename(self.directory / "steps")
 
-    def _failures(self):
-        return sum(
-            len(re.findall("failed after|grows|gone on", each.stderr)) for each in self.every_agent
-        )
+    def _endings(self):
+        """A worker of an attempt that is ending already is followed only by the next one's start."""
+        signs = "failed after|grows|gone on|starts rank"
+        return sum(len(re.findall(signs, each.stderr)) for each in self.every_agent)
 
     def _workers(self):
         """Those that have said that they are ready, and still run."""
@@ -102,10 +101,11 @@ class Chaos:
     def _kill_worker(self):
         while True:
             pid = self.random.choice(self._wait_for_workers())
+            endings = self._endings()
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, self.random.choice([signal.SIGKILL, signal.SIGSEGV]))
                 wait_until(lambda pid=pid: pid not in self._workers(), "the worker to die")
-                return
+                return endings
 
     def _kill_agent(self, index):
         self.agents[index].signal(signal.SIGKILL)

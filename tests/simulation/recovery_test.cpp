@@ -10,7 +10,7 @@
 #include "catch.hpp"
 #include "launcher/report/verdict_text.hpp"
 #include "rendezvous/protocol/overloaded.hpp"
-#include "simulation/seeds.hpp"
+#include "seeds.hpp"
 #include "simulation/wiring.hpp"
 
 namespace ddprun::test {

@@ -8,8 +8,8 @@
 #include "launcher/report/verdict_text.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/verdict/wording.hpp"
+#include "seeds.hpp"
 #include "simulation/cluster.hpp"
-#include "simulation/seeds.hpp"
 
 namespace ddprun::test {
 namespace {

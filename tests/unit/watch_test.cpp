@@ -6,6 +6,7 @@
 #include "agent/watch/surveyor.hpp"
 #include "catch.hpp"
 #include "rendezvous/protocol/codec.hpp"
+#include "rendezvous/protocol/text.hpp"
 
 namespace ddprun::test {
 
@@ -75,6 +76,8 @@ TEST_CASE("only the process that is furthest behind in NCCL is odd") {
   const NcclLag lag = find_nccl_lags(reply).begin()->second;
   REQUIRE(lag.odd_ones.size() == 1);
   CHECK(lag.odd_ones.front().pid == 6);
+  for (const char* impossible : {"1e30", "-6", "6.5"})
+    CHECK(find_nccl_lags(replaced(reply, "6", impossible)).empty());
 }
 
 }  // namespace ddprun::test

@@ -12,6 +12,7 @@
 
 #include "ddprun/error.hpp"
 #include "rendezvous/protocol/framing.hpp"
+#include "rendezvous/protocol/read_count.hpp"
 
 namespace ddprun::runtime {
 namespace {
@@ -62,14 +63,18 @@ auto with_header(std::string_view bytes, Read read) {
     return read(Json::parse(header_of(bytes)));
   } catch (const Json::exception&) {
     throw Error("its header is not valid");
-  } catch (const protocol::ProtocolError&) {
-    throw Error("its header is nested too deeply");
+  } catch (const protocol::ProtocolError& error) {
+    throw Error(fmt::format("its header is not valid: {}", error.what()));
   }
 }
 
 Tensor read_tensor(const std::string& name, const Json& entry, std::string_view data) {
-  Tensor tensor{name, entry.at("shape").get<std::vector<std::size_t>>()};
-  const auto [begin, end] = entry.at("data_offsets").get<std::pair<std::size_t, std::size_t>>();
+  using protocol::read_count;
+  Tensor tensor{name};
+  for (const Json& length : entry.at("shape").get_ref<const Json::array_t&>())
+    tensor.shape.push_back(read_count<std::size_t>(length));
+  const auto begin = read_count<std::size_t>(entry.at("data_offsets").at(0));
+  const auto end = read_count<std::size_t>(entry.at("data_offsets").at(1));
   std::size_t size = sizeof(float);
   for (const std::size_t length : tensor.shape) {
     if (__builtin_mul_overflow(size, length, &size))
