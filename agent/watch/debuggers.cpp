@@ -65,7 +65,11 @@ std::vector<std::string> parse_eu_stack(std::string_view text) {
     const std::size_t name_at = line.find(' ', line.find("0x"));
     if (!line.starts_with('#') || name_at == std::string::npos) continue;
     const std::string name = bare_name(line.substr(name_at + 1));
-    if (!name.empty()) frames.push_back("in " + name);
+    // The standard libraries' inner workings would crowd out the program's own frames.
+    if (name.empty() || contains(name, "std::_") || name.starts_with("std::function")) continue;
+    if (!frames.empty() && frames.back().starts_with("in __") && name.starts_with("__"))
+      frames.pop_back();
+    frames.push_back("in " + name);
     if (name == "main") break;
   }
   std::ranges::reverse(frames);

@@ -471,6 +471,6 @@ def test_check_and_stacks(ddprun, lab):
     follower = ddprun.spawn([DDPRUN, "logs", "-f", job])
     follower.wait_for("stalled for")
     picture = ddprun.command("status", job, "--stacks").stdout
-    assert picture.count("has not entered all_reduce #7") == 1 and picture.count("in main") == 2
+    assert picture.count("has not entered all_reduce #7") == 1 and picture.count("in main\n") == 2
     ddprun.command("stop", job)
     assert follower.wait() == 0

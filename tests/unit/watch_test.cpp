@@ -65,6 +65,10 @@ TEST_CASE("debuggers' stacks are the main thread's, outermost first, without add
             "TID 7:\n#0  0x00007f01 pause\n#1  0x00005501\n#2  0x00005502 a::B<int>::c(int) const\n"
             "#3  0x00005503 main\n#4  0x00005504 _start\n") ==
         std::vector<std::string>{"in main", "in a::B::c", "in pause"});
+  CHECK(parse_eu_stack(
+            "#0  0x1 __futex_wait\n#1  0x2 __sem_wait\n#2  0x3 step()\n"
+            "#3  0x4 void std::__invoke<F>(F&)\n#4  0x5 std::function<void ()>::call()\n") ==
+        std::vector<std::string>{"in step", "in __sem_wait"});
 }
 
 TEST_CASE("only the process that is furthest behind in NCCL is odd") {
