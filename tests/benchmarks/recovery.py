@@ -39,7 +39,7 @@ def recoveries(launcher, command, program, clock):
     nodes = [launcher.spawn([*command, *flags, *program], env=env) for _ in range(NODES)]
 
     def workers_of(attempt):
-        pattern = r"ready \d+ (\d+) at ([\d.]+)"
+        pattern = r"^ready \d+ (\d+) at ([\d.]+)"
         found = (node.wait_for(pattern, PER_NODE * (attempt + 1))[-PER_NODE:] for node in nodes)
         return [(int(pid), float(at)) for matches in found for pid, at in matches]
 
