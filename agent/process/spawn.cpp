@@ -35,7 +35,7 @@ struct Launch {
 };
 
 // Runs in the parent's memory until the exec, so it makes system calls and nothing else.
-[[gnu::no_sanitize("address", "thread")]] int become_worker(void* shared) {
+[[gnu::no_sanitize_address, gnu::no_sanitize_thread]] int become_worker(void* shared) {
   Launch& launch = *static_cast<Launch*>(shared);
   setsid();
   prctl(PR_SET_PDEATHSIG, launch.options.parent_death_signal);

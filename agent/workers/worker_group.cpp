@@ -275,8 +275,12 @@ void WorkerGroup::unless_broadcast(int signal, net::Callback callback) {
 void WorkerGroup::follow_window_size() {
   for (const Worker& worker : workers_) {
     for (const auto& channel : worker.channels) channel->follow_window_size();
+    if (!worker.is_alive() || worker.process.has_ended()) continue;
+    // A script gets it too, since what it runs just now may be only a passing command.
+    const int program = worker.training_pid();
+    if (program != worker.process.pid()) ProcessHandle::open(program).send(SIGWINCH);
+    worker.process.send(SIGWINCH);
   }
-  forward_signal(workers_, SIGWINCH);
 }
 
 void WorkerGroup::ask_to_end(lifecycle::AskToEnd request) {

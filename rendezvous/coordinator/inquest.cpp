@@ -13,12 +13,15 @@ namespace {
 constexpr Duration batch = 5ms;
 // With a certain cause, missing answers would only refine the list of consequences.
 constexpr Duration courtesy = timing::longest_settling + 300ms;
+// A node whose answer waits behind thousands of others is not silent.
+constexpr Duration reading_one_answer = 100us;
 
 }  // namespace
 
 Inquest::Inquest(std::vector<NodeFile> nodes, Duration patience, TimePoint now)
     : file_{.nodes = std::move(nodes)},
       patience_(patience),
+      reading_(std::ssize(file_.nodes) * reading_one_answer),
       opened_(now),
       last_decision_(now - batch),
       silent_nodes_(static_cast<int>(file_.nodes.size())) {}
@@ -63,6 +66,8 @@ void Inquest::record_fault(Cause cause) {
 
 void Inquest::allow_more_time(Duration extra) { opened_ += extra; }
 
+Duration Inquest::answer_time() const { return timing::answer + reading_; }
+
 void Inquest::set_status(NodeFile& node, NodeFile::Status status) {
   if (node.status == NodeFile::Status::silent) --silent_nodes_;
   node.status = status;
@@ -74,7 +79,7 @@ bool Inquest::is_waiting_for(int node_rank) const {
 }
 
 Duration Inquest::time_left(TimePoint now) const {
-  return opened_ + std::max(patience_, timing::answer) - now;
+  return opened_ + std::max(patience_, answer_time()) - now;
 }
 
 std::optional<Verdict> Inquest::decide(TimePoint now) {
@@ -86,21 +91,21 @@ std::optional<Verdict> Inquest::decide(TimePoint now) {
   Judgement judgement = judge(file_);
   Duration wait = judgement.certainty == Certainty::open ? patience_ : 0s;
   if (silent_nodes_ > 0)
-    wait = judgement.certainty == Certainty::certain ? courtesy : timing::answer;
+    wait = judgement.certainty == Certainty::certain ? courtesy + reading_ : answer_time();
   const bool lacks_sightings = std::ranges::any_of(
       file_.nodes, [](const NodeFile& node) { return !node.sightings && !node.workers.empty(); });
   const bool is_stall = judgement.verdict.exit_code() == exit_code::stall;
-  if (is_surveying_ && lacks_sightings && is_stall) wait = std::max(patience_, timing::answer);
+  if (is_surveying_ && lacks_sightings && is_stall) wait = std::max(patience_, answer_time());
   if (!urgent && now < opened_ + wait) return std::nullopt;
   return std::move(judgement.verdict);
 }
 
 TimePoint Inquest::next_decision() const {
   TimePoint next = never;
-  if (changed_ && (silent_nodes_ == 0 || last_decision_ >= opened_ + courtesy)) {
+  if (changed_ && (silent_nodes_ == 0 || last_decision_ >= opened_ + courtesy + reading_)) {
     next = last_decision_ + batch;
   }
-  for (const Duration wait : {courtesy, timing::answer, patience_}) {
+  for (const Duration wait : {courtesy + reading_, answer_time(), patience_}) {
     if (opened_ + wait > last_decision_) next = std::min(next, opened_ + wait);
   }
   return next;

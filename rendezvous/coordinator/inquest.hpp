@@ -35,10 +35,12 @@ class Inquest {
   TimePoint next_decision() const;
 
  private:
+  Duration answer_time() const;
   void set_status(NodeFile& node, NodeFile::Status status);
 
   CaseFile file_;
   Duration patience_;
+  Duration reading_;  // all nodes' answers
   TimePoint opened_;
   TimePoint last_decision_;
   int silent_nodes_;

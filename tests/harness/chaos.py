@@ -79,7 +79,7 @@ class Chaos:
         (self.directory / "steps.new").rename(self.directory / "steps")
 
     def _endings(self):
-        """A worker of an attempt that is ending already is followed only by the next one's start."""
+        """A kill in an attempt that is already ending is followed only by the next start."""
         signs = "failed after|grows|gone on|starts rank"
         return sum(len(re.findall(signs, each.stderr)) for each in self.every_agent)
 

@@ -393,9 +393,8 @@ def test_old_jobs_are_removed_but_never_a_running_one(ddprun, lab, tmp_path):
     (tmp_path / "go").touch()
 
 
+@pytest.mark.slow
 def test_200_jobs_leave_descriptors_and_memory_flat(ddprun, lab):
-    # The sanitizer would otherwise hold on to freed memory.
-    ddprun.environment["ASAN_OPTIONS"] = "quarantine_size_mb=0"
     (daemon,) = lab.add_daemons("")
     process = Path(f"/proc/{daemon.node.pid}")
 

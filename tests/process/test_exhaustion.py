@@ -4,6 +4,9 @@ import pytest
 
 from harness import cgroups
 
+# A sanitizer needs descriptors and threads of its own.
+without_sanitizers = pytest.mark.slow
+
 # Starts threads until it cannot.
 GLUTTON = """
 import os, threading, time
@@ -49,26 +52,26 @@ def endings(ddprun, prefixes, advice):
     return codes
 
 
-# A sanitizer needs descriptors and threads of its own.
-@pytest.mark.slow
+@without_sanitizers
 def test_any_limit_on_open_files(ddprun):
     prefixes = (["prlimit", f"--nofile={count}"] for count in range(4, 30))
     assert endings(ddprun, prefixes, "advice: raise the hard limit on open files") == {0, 125, 126}
 
 
-@pytest.mark.slow
+@without_sanitizers
 def test_any_limit_on_processes(ddprun, few_processes):
     prefixes = map(few_processes, range(1, 10))
     assert endings(ddprun, prefixes, "advice: raise the limit on processes") == {0, 125, 126}
 
 
-@pytest.mark.slow
+@without_sanitizers
 def test_a_worker_that_takes_every_process_is_named_on_every_node(ddprun, few_processes):
     job = ddprun.job(ddprun.script("glutton.py", GLUTTON), workers=1, prefix=few_processes(40))
     job.agreed(1, kind="exception", rank=1)
     assert "advice: raise the limit on processes" in job[0].verdict
 
 
+@without_sanitizers
 def test_a_store_that_is_out_of_descriptors_says_so(ddprun, tmp_path):
     worker = ddprun.script("crowd.py", CROWD)
     node = ddprun.start("--nproc-per-node", 2, worker, prefix=["prlimit", "--nofile=64"])

@@ -205,6 +205,7 @@ def test_without_any_source_a_stopped_rank_is_still_named(ddprun):
     job.agreed(124, kind="stall", ranks="1")
 
 
+@pytest.mark.slow
 def test_without_the_hook_idleness_is_reported_but_ends_nothing(ddprun, fifo):
     job = ddprun.job("--no-python-hook", "--stall-warn", 1, *END_SOON, STALLS, "fifo", 1, workers=1)
     job[0].wait_for("still stalled .* rank 0 may be waiting for rank 1")

@@ -25,6 +25,7 @@ def test_a_job_runs_on_any_pytorch(ddprun, flags):
     assert [row["total"] for node in job.nodes for row in node.json_lines()] == [3, 3]
 
 
+@pytest.mark.slow
 def test_the_store_outlives_rank_0_on_any_pytorch(ddprun):
     common = ["--nnodes", 2, "--master-port", free_port(), "--nproc-per-node"]
     script = WORKERS / "late_subgroup.py"

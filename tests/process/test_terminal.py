@@ -77,10 +77,10 @@ def test_a_stop_at_a_breakpoint_leaves_the_terminal_usable(ddprun):
         assert terminal.lines()[-2] == "icanon echo"
 
 
-def test_workers_follow_the_windows_size(ddprun):
-    worker = (
-        "show() { stty size <&2; }; trap show WINCH; show; until [ -e go ]; do sleep 0.02; done"
-    )
+@pytest.mark.parametrize("pause", ["sleep 0.02", "timeout 0.2 tail -f /dev/null"])
+def test_workers_follow_the_windows_size(ddprun, pause):
+    worker = "show() { stty size <&2; }; trap show WINCH; show; "
+    worker += f"until [ -e go ]; do {pause}; done; true"
     with Terminal(ddprun, [DDPRUN, "bash", "-c", worker]) as terminal:
         terminal.wait_for("[0] 50 96")
         terminal.tmux("resize-window", "-x", 120, "-y", 40)

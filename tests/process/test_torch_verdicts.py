@@ -100,6 +100,7 @@ def test_records_error_file_is_read(ddprun, tmp_path):
     assert json.loads((tmp_path / "own.json").read_text())["message"]["errorCode"] == 1
 
 
+@pytest.mark.slow
 def test_behind_a_wrapper_that_carries_on(ddprun):
     wrapper = f'"{PYTHON}" -u "{FAULTS}" 1:raise; [ $RANK = 0 ] && exit 1; sleep 600'
     ddprun.job("bash", "-c", wrapper, workers=1).agreed(1, kind="exception", rank=1)

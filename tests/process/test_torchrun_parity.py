@@ -119,6 +119,7 @@ def test_virtual_local_ranks(ddprun):
 @pytest.mark.parametrize(
     ("spelling", "flag"), [("hyphen", "--local-rank"), ("underscore", "--local_rank")]
 )
+@pytest.mark.slow
 def test_the_argument_of_torch_distributed_launch(ddprun, spelling, flag):
     node = ddprun.run("--nproc-per-node", 2, "--local-rank-arg", spelling, SHOW, "--lr", 1)
     assert [row["argv"][1:] for row in node.json_lines()] == [
@@ -162,6 +163,7 @@ def test_logs_have_the_same_layout_and_contents(ddprun, tmp_path, flags, env):
     assert results(1) == results(0)
 
 
+@pytest.mark.slow
 def test_every_flag_of_torchrun_is_known():
     listing = (
         "from torch.distributed.run import get_args_parser as p; print(*p()._option_string_actions)"

@@ -46,6 +46,7 @@ def test_a_short_run_crosses_two_hosts(ddprun, network):
     assert accuracy(job[0]) > 0.6
 
 
+@pytest.mark.slow
 def test_without_fashion_mnist_it_trains_on_a_generated_task_and_says_so(ddprun, network):
     (host,) = network.add("bare")
     host.run("mount", "-t", "tmpfs", "tmpfs", "/usr/share/datasets")

@@ -165,4 +165,16 @@ TEST_CASE("nodes with overlapping GPU lists get disjoint GPUs, or none at all") 
   CHECK(shares[1].gpus.workers_wanting == 4);
 }
 
+TEST_CASE("a large job's answers get the time that it takes to read them") {
+  const auto is_decided_after_a_second = [](int nodes) {
+    const TimePoint opened(1h);
+    std::vector<NodeFile> files(nodes);
+    Inquest inquest(std::move(files), 5s, opened);
+    inquest.record_evidence(0, {{.finding = Finding::crashed, .exit_code = 139}}, opened);
+    return inquest.decide(opened + 1s).has_value();
+  };
+  CHECK(is_decided_after_a_second(10));
+  CHECK_FALSE(is_decided_after_a_second(10'000));
+}
+
 }  // namespace ddprun::test

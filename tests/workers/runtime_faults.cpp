@@ -14,14 +14,16 @@
 
 using namespace std::chrono_literals;
 
+namespace {
+
 // For a debugger to name.
-[[gnu::noinline]] static void spin_for(std::chrono::nanoseconds time) {
+[[gnu::noinline]] void spin_for(std::chrono::nanoseconds time) {
   const auto end = std::chrono::steady_clock::now() + time;
   while (std::chrono::steady_clock::now() < end) {
   }
 }
 
-[[gnu::noinline]] static void go_wrong(const std::string& fault, ddprun::Context& context) {
+[[gnu::noinline]] void go_wrong(const std::string& fault, ddprun::Context& context) {
   if (fault == "throw") throw std::out_of_range("no batch 17");
   if (fault == "throw-in-thread")
     std::thread([] { throw std::logic_error("loader broke"); }).join();
@@ -31,6 +33,8 @@ using namespace std::chrono_literals;
   if (fault == "mismatch") context.communicator().barrier().wait();
   if (fault == "slow") std::this_thread::sleep_for(30ms);
 }
+
+}  // namespace
 
 int main(int argc, char** argv) {
   const std::vector<std::string> arguments(argv, argv + argc);

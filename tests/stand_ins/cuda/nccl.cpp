@@ -183,7 +183,7 @@ ncclResult_t reduce_parts(const char* name, const void* from, void* to, std::siz
   exchange.finish = [=](const std::vector<std::string>& parts) {
     put(to, has_fault("wrong-sums") ? parts.front() : reduce(parts, type, reduction));
   };
-  return launch(comm, stream, std::move(exchange));
+  return launch(comm, stream, exchange);
 }
 
 ncclResult_t add_transfer(std::vector<Exchange::Piece>& pieces, Exchange::Piece piece,
@@ -297,7 +297,7 @@ ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataTyp
   Exchange exchange = among_all(comm, signature_of("ncclBroadcast", type, root), from, bytes, 0);
   require_device_range(to, bytes, "ncclBroadcast");
   exchange.finish = [=](const std::vector<std::string>& parts) { put(to, parts.at(root)); };
-  return launch(comm, stream, std::move(exchange));
+  return launch(comm, stream, exchange);
 }
 
 ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type,
@@ -310,7 +310,7 @@ ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataTyp
     for (std::size_t rank = 0; rank < parts.size(); ++rank)
       put(static_cast<char*>(to) + rank * bytes, parts[rank]);
   };
-  return launch(comm, stream, std::move(exchange));
+  return launch(comm, stream, exchange);
 }
 
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,
@@ -337,7 +337,7 @@ ncclResult_t ncclGroupEnd() {
     for (std::size_t at = 0; at < parts.size(); ++at)
       put(const_cast<void*>(places[at].data), parts[at]);
   };
-  return launch(ended.communicator, ended.stream, std::move(ended.exchange));
+  return launch(ended.communicator, ended.stream, ended.exchange);
 }
 }
 // NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
