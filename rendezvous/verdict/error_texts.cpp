@@ -85,6 +85,7 @@ constexpr auto table = std::to_array<ErrorText>({
     {"eaddrinuse", cause, "a program that binds MASTER_PORT itself needs --store worker"},
     {"address already in use", cause, "if that port is MASTER_PORT, use --store worker"},
     {"is killed by signal: bus error", cause, enlarge_shm},
+    {"unable to write to file </torch_", cause, enlarge_shm},
     {"unexpected bus error encountered in worker", cause, enlarge_shm},
     {"caught signal 7 (bus error", cause, enlarge_shm},
     {"is killed by signal: killed", cause,

@@ -181,11 +181,13 @@ def test_a_shell_that_srun_started_is_no_task(on_login, tmp_path):
     check_workers((tmp_path / "out").read_text(), [4, 4])
 
 
-def test_a_batch_script_submitted_from_a_step_is_no_task(on_login, tmp_path):
+def test_a_batch_script_submitted_from_a_step_is_no_task(cluster, on_login, tmp_path):
     wrap = shlex.quote(f"ddprun {SHOW}")
     assert on_login(f"srun -N1 sbatch {FOUR_A_NODE} -o out --wrap {wrap}").wait() == 0
     out = tmp_path / "out"
     wait_until(lambda: out.exists() and "ddprun: job" in out.read_text(), "the job")
+    # srun may still hold the other node's lines.
+    cluster.wait_until_idle()
     check_workers(out.read_text(), [4, 4])
 
 
