@@ -61,12 +61,12 @@ bool gives_any(const std::vector<std::string>& options,
 
 // A step inherits GPUs per task, and with fewer tasks would get fewer. Their total undoes that.
 std::string total_of_gpus_per_task(const SlurmVariables& slurm) {
-  int tasks = 0;
+  std::uint64_t tasks = 0;
   for (const int count : expand_counts(slurm.text("TASKS_PER_NODE"))) tasks += count;
   std::vector<std::string> totals;
   for (const std::string& entry : split(slurm.text("GPUS_PER_TASK"), ',')) {
     const std::size_t count_at = entry.rfind(':') + 1;
-    const std::int64_t each = parse_number<int>(entry.substr(count_at)).value_or(1);
+    const std::uint64_t each = parse_number<std::uint32_t>(entry.substr(count_at)).value_or(1);
     totals.push_back(entry.substr(0, count_at) + std::to_string(each * tasks));
   }
   return join(totals, ",");
