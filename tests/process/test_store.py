@@ -12,7 +12,7 @@ import struct
 import pytest
 
 from harness.paths import PYTHON, WORKERS
-from harness.processes import Job, free_port
+from harness.processes import PATIENCE, Job, free_port
 
 TORCH = {"PYTHON_EXEC": os.environ.get("DDPRUN_TEST_PYTHON", PYTHON)}
 
@@ -77,7 +77,9 @@ def test_a_crowd_that_arrives_at_once_is_all_served(ddprun, tmp_path):
     address = ("127.0.0.1", int(*node.wait_for(r"^port (\d+)")))
     with contextlib.ExitStack() as stack:
         node.signal(signal.SIGSTOP)
-        clients = [stack.enter_context(socket.create_connection(address)) for _ in range(300)]
+        clients = [
+            stack.enter_context(socket.create_connection(address, PATIENCE)) for _ in range(300)
+        ]
         for client in clients:
             client.sendall(struct.pack("=BIB", 0, 0x3C85F7CE, 13) + b"ping")
         node.signal(signal.SIGCONT)
