@@ -1,18 +1,24 @@
 """Input beyond a limit is refused before it takes memory."""
 
+import contextlib
 import json
 import socket
 import struct
+from itertools import chain, repeat
 
 import pytest
 
 from harness import idx
 from harness.paths import DDPRUN, IS_SANITIZED
+from harness.processes import PATIENCE
 
-# A sanitizer reserves terabytes.
-CAPPED = [] if IS_SANITIZED else ["prlimit", f"--data={256 << 20}"]
 SEVERAL = ["--nnodes", 2]
 MIB = 1 << 20
+
+
+def capped(mebibytes=256):
+    # A sanitizer reserves terabytes.
+    return [] if IS_SANITIZED else ["prlimit", f"--data={mebibytes * MIB}"]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +38,7 @@ MIB = 1 << 20
     ids=lambda value: str(value)[:40],
 )
 def test_options(ddprun, words, refusal):
-    assert refusal in ddprun.run(*words, "true", prefix=CAPPED, exit_code=2).stderr
+    assert refusal in ddprun.run(*words, "true", prefix=capped(), exit_code=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -49,7 +55,7 @@ def test_options(ddprun, words, refusal):
 )
 def test_files(ddprun, flag, text, refusal):
     words = [*SEVERAL, flag, ddprun.script("file", text), "true"]
-    assert refusal in ddprun.run(*words, prefix=CAPPED, exit_code=2).stderr
+    assert refusal in ddprun.run(*words, prefix=capped(), exit_code=2).stderr
 
 
 def frame(payload):
@@ -64,6 +70,20 @@ def message(kind, body):
 GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
 
 
+def check_refusal(ddprun, pieces, refusal, mebibytes=256):
+    """The job says why it drops the sender, and goes on."""
+    worker = "echo port $MASTER_PORT; until [ -e go ]; do sleep 0.02; done"
+    job = ddprun.job("sh", "-c", worker, workers=1, prefix=capped(mebibytes))
+    address = ("127.0.0.1", int(*job[0].wait_for(r"^port (\d+)")))
+    with socket.create_connection(address, PATIENCE) as client:
+        with contextlib.suppress(ConnectionError):
+            for piece in pieces:
+                client.sendall(piece)
+        job[0].wait_for(refusal)
+    (ddprun.directory / "go").touch()
+    assert [node.wait() for node in job.nodes] == [0, 0]
+
+
 @pytest.mark.parametrize(
     ("data", "refusal"),
     [
@@ -76,19 +96,36 @@ GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_messages(ddprun, tmp_path, data, refusal):
-    worker = "echo port $MASTER_PORT; until [ -e go ]; do sleep 0.02; done"
-    job = ddprun.job("sh", "-c", worker, workers=1, prefix=CAPPED)
-    with socket.create_connection(("127.0.0.1", int(*job[0].wait_for(r"^port (\d+)")))) as client:
-        client.sendall(data)
-        job[0].wait_for(refusal)
-    (tmp_path / "go").touch()
-    assert [node.wait() for node in job.nodes] == [0, 0]
+def test_messages(ddprun, data, refusal):
+    check_refusal(ddprun, [data], refusal)
+
+
+def sized(text):
+    return struct.pack("=Q", len(text)) + text
+
+
+def test_a_store_request_that_is_too_large(ddprun):
+    pairs = repeat(sized(b"key") + sized(bytes(8 * MIB)), 99)
+    multi_set = chain([GREETING, struct.pack("=BQ", 11, 99)], pairs)
+    check_refusal(ddprun, multi_set, "a request is over the limit of 67108864")
+
+
+def test_a_store_reply_that_is_too_large(ddprun):
+    put = b"\x01" + sized(b"key") + sized(bytes(8 * MIB))
+    multi_get = struct.pack("=BQ", 10, 999) + sized(b"key") * 999
+    check_refusal(ddprun, [GREETING, put, multi_get], "a reply is over the limit of 67108864")
+
+
+@pytest.mark.slow
+def test_a_full_store(ddprun):
+    value = sized(bytes(8 * MIB))
+    puts = (b"\x01" + sized(b"%d" % key) + value for key in range(999))
+    check_refusal(ddprun, chain([GREETING], puts), "store is full at 1073741824", mebibytes=1280)
 
 
 def test_a_line_without_end(ddprun):
     flood = f'"$@" --label always head -c {400 * MIB} /dev/zero | wc -c'
-    node = ddprun.spawn([*CAPPED, "sh", "-c", flood, "sh", DDPRUN])
+    node = ddprun.spawn([*capped(), "sh", "-c", flood, "sh", DDPRUN])
     assert node.wait() == 0
     assert int(node.stdout) == len("[0] ") + 400 * MIB, node
 
@@ -97,6 +134,5 @@ def test_a_data_file_that_promises_more_than_it_holds(ddprun, tmp_path):
     idx.write_dataset(tmp_path / "data")
     header = struct.pack(">HBB3I", 0, 8, 3, 60_000, 1000, 1000)
     (tmp_path / "data/train-images-idx3-ubyte").write_bytes(header)
-    roomier = CAPPED and ["prlimit", f"--data={1024 * MIB}"]
-    node = ddprun.run("train", "--data", "data", prefix=roomier, exit_code=1)
+    node = ddprun.run("train", "--data", "data", prefix=capped(1024), exit_code=1)
     assert "promises 60000000000 values, but it holds 0" in node.verdict

@@ -102,6 +102,17 @@ TEST_CASE("a signal that every node got is relayed once, and a repeated one agai
   CHECK(server.sent<Relay>().empty());
 }
 
+TEST_CASE("postings beyond the limit end the job, and say why") {
+  Server server(2);
+  const std::string largest(max_posting_hex_bytes, 'a');
+  std::size_t posted = 0;
+  for (; server.sent<Verdict>().empty() && posted <= Board::max_bytes; posted += largest.size())
+    server.hear(0, Posting{0, std::to_string(posted), largest});
+  CHECK(posted == Board::max_bytes);
+  CHECK(server.sent<Verdict>().at(0).causes.at(0).summary ==
+        "the workers exchanged over 256 MiB of start-up data");
+}
+
 TEST_CASE("a wait for a posting ends with the posting, or with its rank") {
   Server server(2);
   server.hear(1, Lookup{0, "id"});
