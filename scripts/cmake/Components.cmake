@@ -16,7 +16,8 @@ endif()
 
 find_program(DDPRUN_CCACHE ccache)
 if(DDPRUN_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER "${DDPRUN_CCACHE}")
+  # With these, a checkout in another place finds the same objects.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" CCACHE_NOHASHDIR=1 "${DDPRUN_CCACHE}")
 endif()
 
 # Only the CPU back end gains from -O3. The rest would just be larger, and slower to build.
@@ -38,6 +39,10 @@ endif()
 target_compile_options(ddprun_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 if(DDPRUN_SANITIZE)
   set(sanitizers -fsanitize=${DDPRUN_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  if(DDPRUN_SANITIZE STREQUAL thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # g++ raises this for Asio's fences.
+    list(APPEND sanitizers -Wno-tsan)
+  endif()
   target_compile_options(ddprun_settings INTERFACE ${sanitizers})
   target_link_options(ddprun_settings INTERFACE ${sanitizers})
   target_compile_definitions(ddprun_settings INTERFACE _GLIBCXX_ASSERTIONS)

@@ -89,9 +89,11 @@ def test_pip_installs_a_wheel_and_a_git_url(ddprun, tmp_path):
     for words in (["init"], ["add", "."], [*author, "commit", "-m", "As checked out"]):
         run("git", *words, cwd=source)
 
-    # The packaging is under test here. Optimising it all again would take minutes.
+    # With the layout and the flags of the build under test, ccache has its objects.
+    werror = re.search(r"^DDPRUN_WERROR:BOOL=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M)[1]
     env = ddprun.environment | {
-        "SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0;DDPRUN_CUDA=OFF"
+        "SKBUILD_BUILD_DIR": "build",
+        "SKBUILD_CMAKE_DEFINE": f"DDPRUN_WERROR={werror};DDPRUN_CUDA=OFF",
     }
     commit = run("git", "rev-parse", "HEAD", cwd=source).strip()
     cache = tmp_path / "cache"
