@@ -7,6 +7,7 @@
 #include "agent/host/resources.hpp"
 #include "agent/network/network_survey.hpp"
 #include "rendezvous/protocol/text.hpp"
+#include "rendezvous/verdict/causes.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
 namespace ddprun {
@@ -25,15 +26,10 @@ std::string digest_of(const Program& program) {
 
 Cause gpu_shortage(const AgentConfig& config, const VisibleGpus& gpus,
                    const std::string& shortage) {
-  const std::string problem = fmt::format("{} has {}", config.host, shortage);
-  return {.kind = CauseKind::spawn,
-          .exit_code = exit_code::usage,
-          .host = config.host,
-          .headline = problem,
-          .summary = problem,
-          .advice = gpus.gpus.empty()
-                        ? "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
-                        : "lower --nproc-per-node, or use --device cpu"};
+  return spawn_cause(exit_code::usage, config.host, fmt::format("{} has {}", config.host, shortage),
+                     gpus.gpus.empty()
+                         ? "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
+                         : "lower --nproc-per-node, or use --device cpu");
 }
 
 void bind_to_cpus(NumaBinding binding, const VisibleGpus& gpus, NodeSetup& setup) {

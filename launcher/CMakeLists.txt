@@ -14,7 +14,9 @@ add_library(ddprun_launcher STATIC
   cli/help.cpp
   cli/subcommands.cpp
   cli/values.cpp
+  commands/job_finder.cpp
   commands/jobs.cpp
+  commands/log_reader.cpp
   commands/run.cpp
   daemon/daemon_link.cpp
   daemon/gpu_grant.cpp
@@ -48,6 +50,7 @@ add_library(ddprun_launcher STATIC
   servers/metrics_server.cpp
   servers/rendezvous.cpp
   servers/server_host.cpp
+  site/atomic_file.cpp
   site/config_file.cpp
   site/host_file.cpp
   site/host_list.cpp
@@ -55,6 +58,7 @@ add_library(ddprun_launcher STATIC
   site/slurm.cpp
   site/slurm_queries.cpp
   site/slurm_tasks.cpp
+  site/srun_call.cpp
   site/user_file.cpp)
 ddprun_expose_headers(ddprun_launcher launcher)
 target_compile_definitions(ddprun_launcher PUBLIC DDPRUN_VERSION="${PROJECT_VERSION}")

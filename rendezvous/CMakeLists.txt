@@ -37,6 +37,7 @@ add_library(ddprun_rendezvous STATIC
   server/front_door.cpp
   server/rendezvous_server.cpp
   server/store_server.cpp
+  stall/absence.cpp
   stall/mismatch.cpp
   stall/scene.cpp
   stall/stacks.cpp

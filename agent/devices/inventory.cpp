@@ -1,12 +1,10 @@
 #include "agent/devices/inventory.hpp"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <csignal>
 #include <optional>
@@ -14,6 +12,7 @@
 #include <fmt/core.h>
 
 #include "agent/process/tool.hpp"
+#include "rendezvous/protocol/descriptors.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/protocol/unique_fd.hpp"
 #include "rendezvous/verdict/wording.hpp"
@@ -101,19 +100,16 @@ GpuInventory parse_description(const std::string& text) {
 }  // namespace
 
 GpuInventory list_gpus(Duration timeout) {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) return {.problem = error_text(errno)};
-  const UniqueFd reader(ends[0]);
-  UniqueFd writer(ends[1]);
+  auto [reader, writer] = open_pipe();
+  if (!reader) return {.problem = error_text(errno)};
 
   const pid_t child = fork();
   if (child < 0) return {.problem = error_text(errno)};
   if (child == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     // If it gets stuck, it must not keep a pipe to ddprun's output open.
-    if (const int nowhere = open("/dev/null", O_RDWR); nowhere >= 0) {
-      for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) dup2(nowhere, fd);
-    }
+    const UniqueFd nowhere = open_nowhere();
+    for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) dup2(nowhere.get(), fd);
     const std::string text = describe_gpus();
     _exit(write(writer.get(), text.data(), text.size()) < 0 ? 1 : 0);
   }

@@ -61,14 +61,10 @@ void NetworkCheck::adopt(const char* variable, const LibraryChoice& choice, bool
   if (!choice.value.empty()) result_.variables[variable] = choice.value;
   if (!choice.note.empty()) result_.notes.push_back(choice.note);
   if (choice.problem.empty()) return;
-  const std::string problem = fmt::format("on {}, {}", config_.host, choice.problem);
-  complain(is_needed && assignment_.world_size > 1, {.kind = CauseKind::spawn,
-                                                     .exit_code = exit_code::usage,
-                                                     .node_rank = assignment_.node_rank,
-                                                     .host = config_.host,
-                                                     .headline = problem,
-                                                     .summary = problem,
-                                                     .advice = choice.advice});
+  Cause cause = spawn_cause(exit_code::usage, config_.host,
+                            fmt::format("on {}, {}", config_.host, choice.problem), choice.advice);
+  cause.node_rank = assignment_.node_rank;
+  complain(is_needed && assignment_.world_size > 1, std::move(cause));
 }
 
 void NetworkCheck::probe(const protocol::Peer& neighbour) {

@@ -9,6 +9,9 @@
 #include <cerrno>
 #include <cstdlib>
 #include <system_error>
+#include <tuple>
+
+#include "rendezvous/protocol/descriptors.hpp"
 
 namespace ddprun {
 namespace {
@@ -22,12 +25,9 @@ Channel::Channel(net::EventLoop& loop, Console& console, Route route)
     : console_(console), route_(std::move(route)), hold_(loop) {
   if (route_.leads_only_to_console() && console_.is_terminal(route_.stream)) open_terminal();
   if (!is_terminal_) {
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) {
+    std::tie(agent_end_, worker_end_) = open_pipe();
+    if (!agent_end_)
       throw std::system_error(errno, std::generic_category(), "cannot create a pipe");
-    }
-    agent_end_.reset(ends[0]);
-    worker_end_.reset(ends[1]);
   }
   fcntl(agent_end_.get(), F_SETFL, O_NONBLOCK);
   watch_.emplace(loop, agent_end_.get(), [this] { on_readable(); });

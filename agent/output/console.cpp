@@ -1,6 +1,5 @@
 #include "agent/output/console.hpp"
 
-#include <fcntl.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -9,6 +8,7 @@
 
 #include <fmt/core.h>
 
+#include "rendezvous/protocol/descriptors.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/protocol/timing.hpp"
 
@@ -37,8 +37,7 @@ Display own_display() {
 }
 
 Console::Outlet::Outlet(net::EventLoop& loop, Writer::Handlers handlers, int fd, std::string name)
-    : destination(
-          std::make_shared<Destination>(UniqueFd(fcntl(fd, F_DUPFD_CLOEXEC, 3)), std::move(name))),
+    : destination(std::make_shared<Destination>(duplicate(fd), std::move(name))),
       writer(loop, std::move(handlers)) {}
 
 Console::Console(net::EventLoop& loop) : display_(own_display()), logs_(loop, handlers()) {

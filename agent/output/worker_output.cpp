@@ -9,6 +9,7 @@
 #include <fmt/core.h>
 
 #include "agent/workers/placeholders.hpp"
+#include "rendezvous/protocol/descriptors.hpp"
 
 namespace ddprun {
 namespace {
@@ -41,9 +42,9 @@ Route route_for(StandardStream stream, const Console& console, const OutputOptio
   return route;
 }
 
-UniqueFd checked(int fd) {
-  if (fd < 0) throw std::system_error(errno, std::generic_category(), "cannot open a stream");
-  return UniqueFd(fd);
+UniqueFd checked(UniqueFd fd) {
+  if (!fd) throw std::system_error(errno, std::generic_category(), "cannot open a stream");
+  return fd;
 }
 
 }  // namespace
@@ -55,8 +56,9 @@ WorkerStreams open_worker_streams(net::EventLoop& loop, Console& console,
   const Route err = route_for(StandardStream::err, console, options, logs, worker);
   WorkerStreams streams;
   auto& [in_fd, out_fd, err_fd] = streams.standard_streams;
-  in_fd = checked(options.stdin_rank == worker.rank ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3)
-                                                    : open("/dev/null", O_RDONLY | O_CLOEXEC));
+  in_fd = checked(options.stdin_rank == worker.rank
+                      ? duplicate(STDIN_FILENO)
+                      : UniqueFd(open("/dev/null", O_RDONLY | O_CLOEXEC)));
   const auto add_channel = [&](const Route& route) {
     return streams.channels.emplace_back(std::make_unique<Channel>(loop, console, route))
         ->take_worker_end();
@@ -64,7 +66,7 @@ WorkerStreams open_worker_streams(net::EventLoop& loop, Console& console,
   out_fd = add_channel(out);
   const bool can_share = console.has_one_destination() && out.leads_only_to_console() &&
                          err.leads_only_to_console() && out.label == err.label;
-  err_fd = can_share ? checked(fcntl(out_fd.get(), F_DUPFD_CLOEXEC, 3)) : add_channel(err);
+  err_fd = can_share ? checked(duplicate(out_fd.get())) : add_channel(err);
   return streams;
 }
 

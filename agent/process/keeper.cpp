@@ -8,12 +8,14 @@
 #include <cerrno>
 #include <filesystem>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "agent/process/keeper_main.hpp"
 #include "agent/process/proc_fs.hpp"
 #include "agent/process/sweep.hpp"
 #include "rendezvous/net/background.hpp"
+#include "rendezvous/protocol/descriptors.hpp"
 
 namespace ddprun {
 namespace {
@@ -34,11 +36,9 @@ Keeper::Keeper(const CgroupPath& cgroup, std::string scratch_directory)
     rmdir(scratch_directory_.c_str());
     throw std::system_error(error, std::generic_category(), what);
   };
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    give_up("cannot create a socket pair");
-  channel_.reset(ends[0]);
-  const UniqueFd far_end(ends[1]);
+  UniqueFd far_end;
+  std::tie(channel_, far_end) = open_socket_pair(SOCK_SEQPACKET);
+  if (!channel_) give_up("cannot create a socket pair");
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   pid_ = fork();
   if (pid_ < 0) give_up("cannot start a process");

@@ -22,6 +22,7 @@
 #include "agent/process/standbys.hpp"
 #include "agent/process/sweep.hpp"
 #include "rendezvous/protocol/blocked_signals.hpp"
+#include "rendezvous/protocol/descriptors.hpp"
 
 namespace ddprun {
 namespace {
@@ -34,8 +35,8 @@ constexpr int to_agent = 3;
 void keep_only(int given_channel) {
   dup2(given_channel, to_agent);
   fcntl(to_agent, F_SETFD, FD_CLOEXEC);
-  if (const int nowhere = open("/dev/null", O_RDWR); nowhere >= 0) {
-    for (const int fd : {STDIN_FILENO, STDOUT_FILENO}) dup2(nowhere, fd);
+  if (const UniqueFd nowhere = open_nowhere()) {
+    for (const int fd : {STDIN_FILENO, STDOUT_FILENO}) dup2(nowhere.get(), fd);
   }
 
   if (close_descriptors_from(to_agent + 1)) return;

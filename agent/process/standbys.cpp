@@ -8,6 +8,7 @@
 #include <csignal>
 
 #include "agent/process/spawn.hpp"
+#include "rendezvous/protocol/descriptors.hpp"
 
 namespace ddprun {
 namespace {
@@ -36,10 +37,8 @@ bool has_said_ready(const UniqueFd& socket) {
 // The socket is all three streams. Python remembers whether they can seek, and pipes cannot either.
 bool Standbys::prepare(int worker, Command command) {
   if (waiting_.contains(worker)) return true;
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return false;
-  UniqueFd near(ends[0]);
-  const UniqueFd far(ends[1]);
+  auto [near, far] = open_socket_pair(SOCK_SEQPACKET);
+  if (!near) return false;
   const int pid = spawn(command, {far.get(), far.get(), far.get()}, {}).pid;
   if (pid != 0) waiting_[worker] = {pid, std::move(near), std::move(command)};
   return pid != 0;

@@ -1,6 +1,5 @@
 #include "agent/process/tool.hpp"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,6 +10,7 @@
 #include <filesystem>
 
 #include "agent/process/spawn.hpp"
+#include "rendezvous/protocol/descriptors.hpp"
 #include "rendezvous/protocol/text.hpp"
 
 namespace ddprun {
@@ -54,11 +54,9 @@ std::optional<std::string> read_until_closed(int fd, TimePoint deadline) {
 std::optional<std::string> run_tool(const std::vector<std::string>& words, TimePoint deadline,
                                     int worst_exit_code) {
   const std::optional<std::string> path = find_on_path(words.front(), environment_variable("PATH"));
-  std::array<int, 2> ends{};
-  if (!path || pipe2(ends.data(), O_CLOEXEC) != 0) return std::nullopt;
-  const UniqueFd reader(ends[0]);
-  UniqueFd writer(ends[1]);
-  const UniqueFd nowhere(open("/dev/null", O_RDWR | O_CLOEXEC));
+  auto [reader, writer] = open_pipe();
+  if (!path || !reader) return std::nullopt;
+  const UniqueFd nowhere = open_nowhere();
   const Spawned tool = spawn({*path, words, environment_entries()},
                              {nowhere.get(), writer.get(), nowhere.get()}, {});
   if (tool.error != 0) return std::nullopt;

@@ -1,10 +1,8 @@
 #include "agent/watch/gpu_watch.hpp"
 
-#include <fcntl.h>
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <array>
 #include <csignal>
 #include <map>
 #include <utility>
@@ -15,6 +13,7 @@
 #include "agent/process/proc_fs.hpp"
 #include "agent/process/spawn.hpp"
 #include "agent/process/tool.hpp"
+#include "rendezvous/protocol/descriptors.hpp"
 #include "rendezvous/protocol/text.hpp"
 
 namespace ddprun {
@@ -36,11 +35,10 @@ GpuWatch::GpuWatch(net::EventLoop& loop, std::deque<Worker>& workers, std::vecto
     if (!pin.gpu.identity.starts_with("GPU-") || pin.gpu.pci_address.empty()) return;
     command.arguments.push_back(pin.gpu.identity);
   }
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) return;
-  const UniqueFd theirs(ends[1]);
-  const UniqueFd nowhere(open("/dev/null", O_RDWR | O_CLOEXEC));
-  stream_ = net::Stream::adopt(loop, UniqueFd(ends[0]));
+  auto [ours, theirs] = open_socket_pair(SOCK_STREAM);
+  if (!ours) return;
+  const UniqueFd nowhere = open_nowhere();
+  stream_ = net::Stream::adopt(loop, std::move(ours));
   const Spawned child = spawn(command, {nowhere.get(), theirs.get(), nowhere.get()}, {});
   if (child.error == 0) reporter_ = ProcessHandle::open(child.pid);
   stream_->read({.on_data =

@@ -1,9 +1,7 @@
 #include "launcher/check/probe_child.hpp"
 
-#include <fcntl.h>
 #include <sys/wait.h>
 
-#include <array>
 #include <cerrno>
 #include <csignal>
 #include <thread>
@@ -12,6 +10,7 @@
 
 #include "agent/process/spawn.hpp"
 #include "agent/process/tool.hpp"
+#include "rendezvous/protocol/descriptors.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/protocol/timing.hpp"
 #include "rendezvous/verdict/wording.hpp"
@@ -58,10 +57,8 @@ Answer run_probe(const std::vector<std::string>& words, const std::vector<std::s
     });
     command.environment.push_back(variable);
   }
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) return {{}, Answer::Outcome::failed, error_text(errno)};
-  const UniqueFd reader(ends[0]);
-  UniqueFd writer(ends[1]);
+  auto [reader, writer] = open_pipe();
+  if (!reader) return {{}, Answer::Outcome::failed, error_text(errno)};
   const Spawned child = spawn(command, {STDIN_FILENO, writer.get(), writer.get()}, {});
   if (child.error != 0)
     return {{},

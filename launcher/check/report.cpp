@@ -6,18 +6,16 @@
 #include <map>
 
 #include <fmt/core.h>
-#include <nlohmann/json.hpp>
 
 #include "launcher/check/links.hpp"
 #include "launcher/check/network_findings.hpp"
+#include "launcher/report/document.hpp"
 #include "launcher/report/table.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
 namespace ddprun::check {
 namespace {
-
-using Document = nlohmann::ordered_json;
 
 struct Property {
   const char* title;
@@ -127,9 +125,6 @@ void add_trials(const Findings& findings, Rows& table) {
   table.insert(table.end(), rest.begin(), rest.end());
 }
 
-Document or_null(const std::string& text) { return text.empty() ? Document() : Document(text); }
-Document or_null(std::int64_t number) { return number == 0 ? Document() : Document(number); }
-
 Document node_documents(const Findings& findings) {
   Document nodes = Document::array();
   for (const Profile& node : findings.nodes) {
@@ -208,7 +203,7 @@ std::string report_json(const Findings& findings) {
     document["problems"].push_back(
         {{"nodes", problem.nodes}, {"summary", problem.text}, {"advice", or_null(problem.advice)}});
   }
-  return document.dump(2, ' ', false, Document::error_handler_t::replace) + "\n";
+  return pretty(document);
 }
 
 std::optional<Cause> failure_of(const Findings& findings) {

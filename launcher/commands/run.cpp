@@ -18,6 +18,7 @@
 #include "launcher/plan/meeting.hpp"
 #include "launcher/plan/slurm_plan.hpp"
 #include "launcher/report/dry_run.hpp"
+#include "launcher/report/report_file.hpp"
 #include "launcher/report/verdict_text.hpp"
 #include "launcher/site/slurm_queries.hpp"
 #include "launcher/site/slurm_tasks.hpp"
@@ -117,11 +118,9 @@ int run_through_daemons(const CommandLine& line, const SiteConfig& config,
       if (const std::optional<int> code = fan_out(attempt, plan)) return *code;
     }
   } catch (const NoNodes& shortage) {
-    const Verdict verdict{.causes = {{.kind = CauseKind::spawn,
-                                      .exit_code = exit_code::infrastructure,
-                                      .headline = shortage.what(),
-                                      .summary = shortage.what(),
-                                      .evidence = shortage.reasons}}};
+    Cause cause = spawn_cause(exit_code::infrastructure, std::nullopt, shortage.what());
+    cause.evidence = shortage.reasons;
+    const Verdict verdict{.causes = {cause}};
     const RunPlan plan = plan_run(line, installation, environment_variable);
     std::fputs((write_reports(plan, verdict) + verdict_text(verdict)).c_str(), stderr);
     return verdict.exit_code();

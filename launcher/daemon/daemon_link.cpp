@@ -7,6 +7,7 @@
 
 #include "launcher/site/config_file.hpp"
 #include "rendezvous/net/background.hpp"
+#include "rendezvous/net/delivery.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
 namespace ddprun {
@@ -86,19 +87,10 @@ void DaemonLink::on_data(std::string_view bytes) {
   first_answer_.cancel();
   hold(is_held_);
   frames_.feed(bytes);
-  const auto on_answer = handlers_.on_answer;
-  for (const auto alive = lifetime_.watch(); !alive.expired();) {
-    service::Message message;
-    try {
-      const std::optional<std::string> payload = frames_.next();
-      if (!payload) return;
-      message = service::decode(*payload);
-    } catch (const protocol::ProtocolError& error) {
-      fail(fmt::format("it is no daemon of this release: {}", error.what()));
-      return;
-    }
-    on_answer(std::move(message));
-  }
+  net::deliver_messages(frames_, lifetime_, service::decode, handlers_.on_answer,
+                        [this](const protocol::ProtocolError& error) {
+                          fail(fmt::format("it is no daemon of this release: {}", error.what()));
+                        });
 }
 
 void DaemonLink::beat() {

@@ -4,6 +4,8 @@
 
 #include <fmt/core.h>
 
+#include "rendezvous/net/delivery.hpp"
+
 namespace ddprun {
 
 JobFollower::JobFollower(net::EventLoop& loop, Daemon daemon, service::Follow follow,
@@ -59,19 +61,11 @@ void JobFollower::on_log(const service::Log& log) {
   follow_.position = log.position;
   protocol::FrameReader frames(tether::max_frame_bytes);
   frames.feed(log.frames);
-  const auto on_message = handlers_.on_message;
-  for (const auto alive = lifetime_.watch(); !alive.expired();) {
-    tether::Message message;
-    try {
-      const std::optional<std::string> payload = frames.next();
-      if (!payload) return;
-      message = tether::decode(*payload);
-    } catch (const protocol::ProtocolError& error) {
-      say(fmt::format("a part of the log on {} cannot be read: {}", daemon_.name(), error.what()));
-      return;
-    }
-    on_message(std::move(message));
-  }
+  net::deliver_messages(frames, lifetime_, tether::decode, handlers_.on_message,
+                        [this](const protocol::ProtocolError& error) {
+                          say(fmt::format("a part of the log on {} cannot be read: {}",
+                                          daemon_.name(), error.what()));
+                        });
 }
 
 void JobFollower::on_broken(const std::string& reason) {

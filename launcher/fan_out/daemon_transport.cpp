@@ -2,6 +2,7 @@
 
 #include "launcher/daemon/gpu_grant.hpp"
 #include "launcher/daemon/job_follower.hpp"
+#include "rendezvous/verdict/causes.hpp"
 
 namespace ddprun {
 namespace {
@@ -37,12 +38,9 @@ class DaemonTransport : public Transport {
   void on_end(const std::string& problem) {
     const Handlers handlers = handlers_;
     if (!problem.empty()) {
-      const Cause cause{.kind = CauseKind::spawn,
-                        .exit_code = exit_code::infrastructure,
-                        .host = daemon_.name(),
-                        .headline = problem,
-                        .summary = problem,
-                        .advice = std::string(contains(problem, gpus_are_held) ? busy_advice : "")};
+      const Cause cause =
+          spawn_cause(exit_code::infrastructure, daemon_.name(), problem,
+                      std::string(contains(problem, gpus_are_held) ? busy_advice : ""));
       handlers.on_message(tether::Ended{{.causes = {cause}}});
     }
     handlers.on_gone(

@@ -12,6 +12,7 @@
 
 #include "agent/host/resources.hpp"
 #include "agent/process/signals.hpp"
+#include "launcher/report/report_file.hpp"
 #include "launcher/report/verdict_text.hpp"
 #include "rendezvous/net/background.hpp"
 #include "rendezvous/protocol/blocked_signals.hpp"

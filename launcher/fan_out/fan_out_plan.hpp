@@ -7,6 +7,7 @@
 
 #include "launcher/fan_out/fan_out.hpp"
 #include "launcher/site/slurm.hpp"
+#include "launcher/site/srun_call.hpp"
 
 namespace ddprun {
 

@@ -1,6 +1,5 @@
 #include "launcher/fan_out/node.hpp"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <unistd.h>
 
@@ -16,8 +15,10 @@
 #include "launcher/daemon/job_store.hpp"
 #include "launcher/plan/meeting.hpp"
 #include "launcher/plan/run_plan.hpp"
-#include "launcher/report/verdict_text.hpp"
+#include "launcher/report/report_file.hpp"
 #include "rendezvous/net/tls.hpp"
+#include "rendezvous/protocol/descriptors.hpp"
+#include "rendezvous/verdict/causes.hpp"
 
 namespace ddprun {
 namespace {
@@ -94,15 +95,14 @@ RunPlan plan_order(const tether::Order& order, const Installation& installation)
 
 // The launcher's link moves aside, and a pipe that it feeds becomes stdin.
 TetherOptions rearrange_stdin(tether::Reader unread, const Display& display) {
-  const int from_launcher = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3);
-  std::array<int, 2> ends{};
-  if (from_launcher < 0 || pipe2(ends.data(), O_CLOEXEC) != 0) {
+  UniqueFd from_launcher = duplicate(STDIN_FILENO);
+  auto [reader, writer] = open_pipe();
+  if (!from_launcher || !reader)
     throw std::system_error(errno, std::generic_category(), "cannot create a pipe");
-  }
-  dup2(UniqueFd(ends[0]).get(), STDIN_FILENO);
-  return {.from_launcher = from_launcher,
+  dup2(reader.get(), STDIN_FILENO);
+  return {.from_launcher = from_launcher.release(),
           .unread = std::move(unread),
-          .to_workers_stdin = ends[1],
+          .to_workers_stdin = writer.release(),
           .display = display};
 }
 
@@ -116,11 +116,8 @@ std::string address_in_ssh() {
 tether::Ended failure_to_start(const std::exception& error) {
   const bool is_usage = dynamic_cast<const UsageError*>(&error) != nullptr;
   const std::string problem = fmt::format("on {}, {}", net::host_name(), error.what());
-  return {{.causes = {{.kind = CauseKind::spawn,
-                       .exit_code = is_usage ? exit_code::usage : exit_code::infrastructure,
-                       .host = net::host_name(),
-                       .headline = problem,
-                       .summary = problem}}}};
+  const int code = is_usage ? exit_code::usage : exit_code::infrastructure;
+  return {{.causes = {spawn_cause(code, net::host_name(), problem)}}};
 }
 
 // Returns a line for the log if it could not.
@@ -166,7 +163,7 @@ int run_as_job(const std::string& job_directory) {
     TetherOptions& options = plan.agent.tether.emplace(rearrange_stdin({}, order->display));
     close(std::exchange(options.from_launcher, -1));
     options.log_directory = job_directory;
-    options.control_socket = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3);
+    options.control_socket = duplicate(STDOUT_FILENO).release();
     options.reached_at = order->reached_at;
     dup2(STDERR_FILENO, STDOUT_FILENO);
     const auto conclude = [=](const Ending& ending) {

@@ -1,11 +1,10 @@
 #include "launcher/fan_out/piped_transport.hpp"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <array>
 #include <csignal>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include <fmt/core.h>
@@ -64,21 +63,14 @@ class PipedTransport : public Transport {
   }
 
  private:
-  static UniqueFd connect_pair(net::EventLoop& loop, std::unique_ptr<net::Stream>& near) {
-    std::array<int, 2> ends{};
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-      throw std::system_error(errno, std::generic_category(), "cannot create a socket pair");
-    }
-    near = net::Stream::adopt(loop, UniqueFd(ends[0]));
-    return UniqueFd(ends[1]);
-  }
-
   void start(net::EventLoop& loop) {
     const std::string& name = command_.words.front();
     const Command command{find_on_path(name, environment_variable("PATH")).value_or(name),
                           command_.words, environment_entries()};
-    const UniqueFd link = connect_pair(loop, link_);
-    const UniqueFd errors = connect_pair(loop, errors_);
+    UniqueFd link;
+    UniqueFd errors;
+    std::tie(link_, link) = net::Stream::to_descriptor(loop);
+    std::tie(errors_, errors) = net::Stream::to_descriptor(loop);
     child_.emplace(loop, command, std::array{link.get(), link.get(), errors.get()}, 0,
                    [this](int code) { on_exit(code); });
     link_->write(command_.first_input);

@@ -9,6 +9,7 @@
 #include "agent/process/tool.hpp"
 #include "launcher/cli/usage_error.hpp"
 #include "rendezvous/protocol/text.hpp"
+#include "rendezvous/verdict/causes.hpp"
 
 namespace ddprun {
 namespace {
@@ -112,12 +113,7 @@ class Resolver {
   }
 
   Cause failure(int code, const std::string& problem, std::string advice) const {
-    return {.kind = CauseKind::spawn,
-            .exit_code = code,
-            .host = host_,
-            .headline = printable(problem),
-            .summary = printable(problem),
-            .advice = std::move(advice)};
+    return spawn_cause(code, host_, printable(problem), std::move(advice));
   }
 
   const CommandLine& line_;

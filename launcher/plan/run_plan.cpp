@@ -10,7 +10,7 @@
 #include "launcher/cli/values.hpp"
 #include "launcher/plan/meeting.hpp"
 #include "launcher/plan/program.hpp"
-#include "launcher/report/report_file.hpp"
+#include "launcher/site/atomic_file.hpp"
 #include "launcher/site/key_file.hpp"
 #include "rendezvous/protocol/text.hpp"
 

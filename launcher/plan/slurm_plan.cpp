@@ -9,6 +9,7 @@
 #include "launcher/plan/meeting.hpp"
 #include "rendezvous/coordinator/admission.hpp"
 #include "rendezvous/protocol/text.hpp"
+#include "rendezvous/verdict/causes.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
 namespace ddprun {
@@ -35,12 +36,7 @@ void check_against_allocation(const CommandLine& line, const SlurmJob& job) {
 }
 
 void refuse_layout(AgentConfig& config, const std::string& problem, std::string advice) {
-  config.fault = Cause{.kind = CauseKind::spawn,
-                       .exit_code = exit_code::usage,
-                       .host = config.host,
-                       .headline = problem,
-                       .summary = problem,
-                       .advice = std::move(advice)};
+  config.fault = spawn_cause(exit_code::usage, config.host, problem, std::move(advice));
 }
 
 void check_gpus(AgentConfig& config, const SlurmStep& step, const ReadVariable& read_variable) {

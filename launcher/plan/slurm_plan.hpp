@@ -4,6 +4,7 @@
 
 #include "launcher/plan/run_plan.hpp"
 #include "launcher/site/slurm.hpp"
+#include "rendezvous/protocol/messages.hpp"
 
 namespace ddprun {
 

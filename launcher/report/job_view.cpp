@@ -4,8 +4,8 @@
 #include <map>
 
 #include <fmt/core.h>
-#include <nlohmann/json.hpp>
 
+#include "launcher/report/document.hpp"
 #include "launcher/report/report_file.hpp"
 #include "launcher/report/table.hpp"
 #include "launcher/report/verdict_text.hpp"
@@ -48,20 +48,19 @@ std::string hosts_of(const JobView& job) {
   return join(hosts, ",") + (others > 0 ? fmt::format("+{}", others) : "");
 }
 
-nlohmann::ordered_json job_document(const JobView& job, std::int64_t now) {
-  if (job.verdict) return nlohmann::ordered_json::parse(report_json(*job.verdict, job.id));
-  nlohmann::ordered_json workers = nlohmann::ordered_json::array();
+Document job_document(const JobView& job, std::int64_t now) {
+  if (job.verdict) return Document::parse(report_json(*job.verdict, job.id));
+  Document workers = Document::array();
   for (const service::Job& node : job.nodes) {
     const tether::NodeStatus& status = node.record.status;
     for (const tether::RankStatus& rank : status.ranks) {
-      workers.push_back(
-          {{"rank", rank.rank},
-           {"node_rank", status.node_rank},
-           {"host", status.host},
-           {"gpu", rank.gpu.empty() ? nlohmann::ordered_json() : nlohmann::ordered_json(rank.gpu)},
-           {"pid", rank.pid},
-           {"state", rank.state},
-           {"last_output", rank.last_output}});
+      workers.push_back({{"rank", rank.rank},
+                         {"node_rank", status.node_rank},
+                         {"host", status.host},
+                         {"gpu", or_null(rank.gpu)},
+                         {"pid", rank.pid},
+                         {"state", rank.state},
+                         {"last_output", rank.last_output}});
     }
   }
   return {{"version", 1},
@@ -74,10 +73,6 @@ nlohmann::ordered_json job_document(const JobView& job, std::int64_t now) {
           {"user", job.nodes.front().record.user},
           {"command", job.first().command},
           {"workers", workers}};
-}
-
-std::string pretty(const nlohmann::ordered_json& document) {
-  return document.dump(2, ' ', false, nlohmann::ordered_json::error_handler_t::replace) + "\n";
 }
 
 }  // namespace
@@ -152,13 +147,13 @@ std::string status_text(const JobView& job, std::int64_t now) {
 }
 
 std::string status_json(const JobView& job, std::int64_t now) {
-  nlohmann::ordered_json document = job_document(job, now);
+  Document document = job_document(job, now);
   if (!job.picture.empty()) document["stacks"] = job.picture;
   return pretty(document);
 }
 
 std::string jobs_json(const std::vector<JobView>& jobs, std::int64_t now) {
-  nlohmann::ordered_json documents = nlohmann::ordered_json::array();
+  Document documents = Document::array();
   for (const JobView& job : jobs) documents.push_back(job_document(job, now));
   return pretty(documents);
 }

@@ -1,34 +1,21 @@
 #include "launcher/report/report_file.hpp"
 
-#include <fcntl.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <cstdio>
 #include <ctime>
-#include <filesystem>
 
-#include <nlohmann/json.hpp>
+#include <fmt/core.h>
 
+#include "launcher/report/document.hpp"
+#include "launcher/site/atomic_file.hpp"
 #include "rendezvous/protocol/codec.hpp"
 #include "rendezvous/protocol/text.hpp"
-#include "rendezvous/protocol/unique_fd.hpp"
 #include "rendezvous/verdict/causes.hpp"
 
 namespace ddprun {
 namespace {
 
-namespace fs = std::filesystem;
-using OrderedJson = nlohmann::ordered_json;
-
 constexpr int report_version = 1;
 
-template <class T>
-OrderedJson or_null(const std::optional<T>& value) {
-  return value ? OrderedJson(*value) : OrderedJson();
-}
-
-OrderedJson cause_json(Cause cause) {
+Document cause_json(Cause cause) {
   make_printable(cause);
   return {{"kind", protocol::name_of(cause.kind)},
           {"rank", or_null(cause.rank)},
@@ -43,96 +30,56 @@ OrderedJson cause_json(Cause cause) {
 
 double seconds_of(Duration duration) { return static_cast<double>(duration / 1ms) / 1000; }
 
-std::string dump(const OrderedJson& json) {
-  return json.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
-}
-
-// A rename would replace /dev/stdout, /dev/null or a FIFO instead of writing to it.
-bool must_write_in_place(const fs::path& path) {
-  std::error_code ignored;
-  const fs::file_status status = fs::status(path, ignored);
-  const bool is_own_descriptor = path.native().starts_with("/dev/std") ||
-                                 path.native().starts_with("/dev/fd/") ||
-                                 path.native().starts_with("/proc/");
-  return is_own_descriptor || (fs::exists(status) && !fs::is_regular_file(status));
-}
-
-fs::path through_links(const fs::path& path) {
-  std::error_code error;
-  const fs::path target = fs::weakly_canonical(fs::absolute(path, error), error);
-  return error ? path : target;
-}
-
-bool write_all(const UniqueFd& file, std::string_view bytes) {
-  while (file && !bytes.empty()) {
-    const ssize_t written = write(file.get(), bytes.data(), bytes.size());
-    if (written < 0) return false;
-    bytes.remove_prefix(written);
-  }
-  return static_cast<bool>(file);
+// As torchrun leaves it in its own TORCHELASTIC_ERROR_FILE.
+std::string torch_error_json(const Cause& cause) {
+  const Document extra{{"py_callstack", join(cause.evidence, "\n")},
+                       {"timestamp", std::to_string(std::time(nullptr))}};
+  return pretty(
+      {{"message",
+        {{"message", cause.summary}, {"extraInfo", extra}, {"errorCode", cause.exit_code}}}});
 }
 
 }  // namespace
 
 std::string report_json(const Verdict& verdict, const std::string& job_id) {
-  OrderedJson other_causes = OrderedJson::array();
+  Document other_causes = Document::array();
   for (std::size_t at = 1; at < verdict.causes.size(); ++at)
     other_causes.push_back(cause_json(verdict.causes[at]));
-  OrderedJson earlier = OrderedJson::array();
+  Document earlier = Document::array();
   for (const PastAttempt& attempt : verdict.earlier) {
     earlier.push_back({{"attempt", attempt.number},
                        {"nodes", attempt.nodes},
                        {"ranks", attempt.ranks},
                        {"seconds", seconds_of(attempt.elapsed)},
-                       {"cause", attempt.cause ? cause_json(*attempt.cause) : OrderedJson()}});
+                       {"cause", attempt.cause ? cause_json(*attempt.cause) : Document()}});
   }
-  return dump({{"version", report_version},
-               {"job_id", job_id},
-               {"outcome", verdict.outcome()},
-               {"exit_code", verdict.exit_code()},
-               {"attempts", verdict.attempts},
-               {"nodes", verdict.nodes},
-               {"ranks", verdict.ranks},
-               {"seconds", seconds_of(verdict.elapsed)},
-               {"cause", verdict.succeeded() ? OrderedJson() : cause_json(verdict.causes.front())},
-               {"other_causes", other_causes},
-               {"consequences", verdict.consequences},
-               {"earlier_attempts", earlier}});
+  return pretty({{"version", report_version},
+                 {"job_id", job_id},
+                 {"outcome", verdict.outcome()},
+                 {"exit_code", verdict.exit_code()},
+                 {"attempts", verdict.attempts},
+                 {"nodes", verdict.nodes},
+                 {"ranks", verdict.ranks},
+                 {"seconds", seconds_of(verdict.elapsed)},
+                 {"cause", verdict.succeeded() ? Document() : cause_json(verdict.causes.front())},
+                 {"other_causes", other_causes},
+                 {"consequences", verdict.consequences},
+                 {"earlier_attempts", earlier}});
 }
 
-std::string torch_error_json(const Cause& cause) {
-  const OrderedJson extra{{"py_callstack", join(cause.evidence, "\n")},
-                          {"timestamp", std::to_string(std::time(nullptr))}};
-  return dump(
-      {{"message",
-        {{"message", cause.summary}, {"extraInfo", extra}, {"errorCode", cause.exit_code}}}});
-}
-
-std::string why_unwritable(const std::string& path) {
-  std::error_code ignored;
-  if (path.empty() || path.ends_with('/') || fs::is_directory(path, ignored))
-    return "it must name a file";
-  const fs::path needed =
-      must_write_in_place(path) ? fs::path(path) : through_links(path).parent_path() / ".";
-  return access(needed.c_str(), W_OK) == 0 ? "" : error_text(errno);
-}
-
-std::string write_atomically(const std::string& path, const std::string& contents) {
-  if (must_write_in_place(path)) {
-    // Without O_NONBLOCK, a FIFO that nobody reads would keep the verdict from being printed.
-    const UniqueFd file(open(path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC | O_NONBLOCK));
-    return write_all(file, contents) ? "" : error_text(errno);
+std::string write_reports(const RunPlan& plan, const Verdict& verdict) {
+  std::string text;
+  const auto write = [&](const std::string& path, const std::string& contents) {
+    if (const std::string problem = write_atomically(path, contents); !problem.empty()) {
+      text += fmt::format("ddprun: cannot write {}: {}\n", printable(path), problem);
+    }
+  };
+  if (!plan.report_file.empty())
+    write(plan.report_file, report_json(verdict, plan.agent.meeting.job_id));
+  if (!plan.torch_error_file.empty() && !verdict.succeeded()) {
+    write(plan.torch_error_file, torch_error_json(verdict.causes.front()));
   }
-  // Several nodes may write the same path on a shared file system.
-  const fs::path target = through_links(path);
-  const fs::path draft = target.parent_path() / (".ddprun-" + random_hex(8));
-  const UniqueFd file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (write_all(file, contents) && fsync(file.get()) == 0 &&
-      std::rename(draft.c_str(), target.c_str()) == 0)
-    return {};
-  const int error = errno;
-  unlink(draft.c_str());
-  return error_text(error);
+  return text;
 }
 
 }  // namespace ddprun

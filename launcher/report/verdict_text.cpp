@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "launcher/report/report_file.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/verdict/causes.hpp"
 #include "rendezvous/verdict/wording.hpp"
@@ -60,21 +59,6 @@ std::string verdict_text(const Verdict& verdict) {
   if (!verdict.why_final.empty())
     text += fmt::format("ddprun: not restarted: {}\n", printable(verdict.why_final));
   return text + history_text(verdict.earlier);
-}
-
-std::string write_reports(const RunPlan& plan, const Verdict& verdict) {
-  std::string text;
-  const auto write = [&](const std::string& path, const std::string& contents) {
-    if (const std::string problem = write_atomically(path, contents); !problem.empty()) {
-      text += fmt::format("ddprun: cannot write {}: {}\n", printable(path), problem);
-    }
-  };
-  if (!plan.report_file.empty())
-    write(plan.report_file, report_json(verdict, plan.agent.meeting.job_id));
-  if (!plan.torch_error_file.empty() && !verdict.succeeded()) {
-    write(plan.torch_error_file, torch_error_json(verdict.causes.front()));
-  }
-  return text;
 }
 
 }  // namespace ddprun

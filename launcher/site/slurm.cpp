@@ -2,34 +2,16 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <limits>
 
 #include <fmt/core.h>
 
 #include "launcher/cli/values.hpp"
 #include "launcher/site/host_list.hpp"
+#include "launcher/site/slurm_variables.hpp"
 #include "rendezvous/protocol/text.hpp"
 
 namespace ddprun {
 namespace {
-
-class SlurmVariables {
- public:
-  explicit SlurmVariables(const ReadVariable& read) : read_(read) {}
-
-  std::string text(const std::string& name) const {
-    return read_(("SLURM_" + name).c_str()).value_or("");
-  }
-  bool has(const std::string& name) const { return !text(name).empty(); }
-
-  int number(const std::string& name, int otherwise) const {
-    if (!has(name)) return otherwise;
-    return read_integer({text(name), "SLURM_" + name}, 0, std::numeric_limits<int>::max());
-  }
-
- private:
-  const ReadVariable& read_;
-};
 
 SlurmStep read_step(const SlurmVariables& slurm) {
   SlurmStep step{.id = slurm.text("STEP_ID"),
@@ -49,27 +31,6 @@ SlurmStep read_step(const SlurmVariables& slurm) {
   const std::vector<int> tasks = expand_counts(slurm.text("STEP_TASKS_PER_NODE"));
   if (step.node < std::ssize(tasks)) step.tasks_here = tasks[step.node];
   return step;
-}
-
-bool gives_any(const std::vector<std::string>& options,
-               std::initializer_list<std::string_view> starts) {
-  return std::ranges::any_of(options, [&](const std::string& option) {
-    return std::ranges::any_of(starts,
-                               [&](std::string_view start) { return option.starts_with(start); });
-  });
-}
-
-// A step inherits GPUs per task, and with fewer tasks would get fewer. Their total undoes that.
-std::string total_of_gpus_per_task(const SlurmVariables& slurm) {
-  std::uint64_t tasks = 0;
-  for (const int count : expand_counts(slurm.text("TASKS_PER_NODE"))) tasks += count;
-  std::vector<std::string> totals;
-  for (const std::string& entry : split(slurm.text("GPUS_PER_TASK"), ',')) {
-    const std::size_t count_at = entry.rfind(':') + 1;
-    const std::uint64_t each = parse_number<std::uint32_t>(entry.substr(count_at)).value_or(1);
-    totals.push_back(entry.substr(0, count_at) + std::to_string(each * tasks));
-  }
-  return join(totals, ",");
 }
 
 }  // namespace
@@ -123,43 +84,6 @@ std::vector<std::string> pool_gpus(const std::vector<std::string>& lists) {
     if (is_gpu && std::ranges::count(pool, entry) == 0) pool.push_back(entry);
   }
   return pool;
-}
-
-SrunCall plan_srun(const std::optional<SlurmJob>& job, std::optional<protocol::NodeRange> nodes,
-                   const std::vector<std::string>& users_options,
-                   const ReadVariable& read_variable) {
-  const SlurmVariables slurm(read_variable);
-  // ddprun ends the other nodes itself, and only after they have heard why.
-  SrunCall call{.options = {"--kill-on-bad-exit=0", "--wait=0", "--disable-status", "--export=ALL"},
-                .unset = {"SLURM_PTY_PORT"}};
-  std::vector<std::string>& options = call.options;
-  const bool lays_out_tasks = gives_any(users_options, {"-n", "--ntasks", "--gpus-per-task"});
-  bool counts_gpus_over_job = false;
-  if (!lays_out_tasks) options.emplace_back("--ntasks-per-node=1");
-
-  if (job && !lays_out_tasks) {
-    for (const char* name :
-         {"NTASKS", "NPROCS", "NTASKS_PER_NODE", "NTASKS_PER_GPU", "NTASKS_PER_SOCKET",
-          "NTASKS_PER_CORE", "CPUS_PER_TASK", "GPUS_PER_TASK", "TRES_PER_TASK", "GPU_BIND",
-          "TRES_BIND", "DISTRIBUTION"}) {
-      call.unset.push_back(fmt::format("SLURM_{}", name));
-    }
-    call.unset.emplace_back("SRUN_CPUS_PER_TASK");
-    if (!gives_any(users_options, {"-c", "--cpus-per", "--exact"})) {
-      options.insert(options.end(), {"--whole", "--cpu-bind=none"});
-    }
-    const bool chooses_gpus = gives_any(users_options, {"-G", "--gpus", "--gres"});
-    counts_gpus_over_job = !chooses_gpus && (slurm.has("GPUS") || slurm.has("GPUS_PER_TASK"));
-    if (!chooses_gpus && slurm.has("GPUS_PER_TASK")) {
-      options.insert(options.end(), {"--gpus=" + total_of_gpus_per_task(slurm), "--gpu-bind=none"});
-    }
-  }
-  if (job && job->is_shell_in_step) options.emplace_back("--overlap");
-  // Nobody knows the share of such a total that fewer nodes hold, so then the others stand idle.
-  if (nodes && !counts_gpus_over_job)
-    options.push_back(fmt::format("--nodes={}-{}", nodes->min, nodes->max));
-  options.insert(options.end(), users_options.begin(), users_options.end());
-  return call;
 }
 
 std::string scontrol_field(std::string_view description, std::string_view name) {

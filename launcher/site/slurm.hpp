@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "launcher/cli/command_line.hpp"
-#include "rendezvous/protocol/messages.hpp"
 
 namespace ddprun {
 
@@ -47,16 +46,6 @@ std::vector<int> derive_ports(const SlurmJob& job, const SlurmStep& step);
 
 // Joins the tasks' values of CUDA_VISIBLE_DEVICES, without repeats.
 std::vector<std::string> pool_gpus(const std::vector<std::string>& lists);
-
-struct SrunCall {
-  std::vector<std::string> options;
-  std::vector<std::string> unset;  // variables from which srun would take another layout
-};
-
-// One task a node, with all of the node's GPUs and CPUs. The user's options come last, and win.
-SrunCall plan_srun(const std::optional<SlurmJob>& job, std::optional<protocol::NodeRange> nodes,
-                   const std::vector<std::string>& users_options,
-                   const ReadVariable& read_variable);
 
 // Why Slurm is ending the job, from the fields of `scontrol show job`; empty if it is not.
 std::string why_slurm_ends(const SlurmJob& job, std::string_view description);

@@ -1,5 +1,7 @@
 #include "rendezvous/client/server_link.hpp"
 
+#include "rendezvous/net/delivery.hpp"
+
 namespace ddprun {
 
 ServerLink::ServerLink(std::unique_ptr<net::Stream> stream, std::string job_id, Handlers handlers)
@@ -14,19 +16,10 @@ void ServerLink::send(protocol::Message message, int attempt) {
 
 void ServerLink::on_data(std::string_view bytes) {
   frames_.feed(bytes);
-  const Handlers handlers = handlers_;
-  for (const auto alive = lifetime_.watch(); !alive.expired();) {
-    protocol::Envelope envelope;
-    try {
-      const std::optional<std::string> payload = frames_.next();
-      if (!payload) return;
-      envelope = protocol::decode_envelope(*payload);
-    } catch (const protocol::ProtocolError& error) {
-      handlers.on_junk(error);
-      return;
-    }
-    handlers.on_message(std::move(envelope.message));
-  }
+  const auto decode = [](std::string_view payload) {
+    return protocol::decode_envelope(payload).message;
+  };
+  net::deliver_messages(frames_, lifetime_, decode, handlers_.on_message, handlers_.on_junk);
 }
 
 }  // namespace ddprun

@@ -18,6 +18,7 @@
 
 #include "rendezvous/net/local_socket.hpp"
 #include "rendezvous/net/tls.hpp"
+#include "rendezvous/protocol/descriptors.hpp"
 
 namespace ddprun::net {
 namespace {
@@ -160,12 +161,15 @@ Stream::~Stream() {
   state_->socket.close(error);
 }
 
+std::pair<std::unique_ptr<Stream>, UniqueFd> Stream::to_descriptor(EventLoop& loop) {
+  auto [near, far] = open_socket_pair(SOCK_STREAM);
+  if (!near) throw std::system_error(errno, std::generic_category(), "cannot create a socket pair");
+  return {adopt(loop, std::move(near)), std::move(far)};
+}
+
 std::pair<std::unique_ptr<Stream>, std::unique_ptr<Stream>> Stream::pair(EventLoop& loop) {
-  std::array<int, 2> fds{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, fds.data()) != 0) {
-    throw std::system_error(errno, std::generic_category(), "socketpair");
-  }
-  return {adopt(loop, UniqueFd(fds[0])), adopt(loop, UniqueFd(fds[1]))};
+  auto [near, far] = to_descriptor(loop);
+  return {std::move(near), adopt(loop, std::move(far))};
 }
 
 std::unique_ptr<Stream> Stream::adopt(EventLoop& loop, UniqueFd socket) {

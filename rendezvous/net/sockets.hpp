@@ -33,7 +33,9 @@ class Stream {
   Stream& operator=(const Stream&) = delete;
   ~Stream();
 
+  // The two ends of a new connection. These throw std::system_error.
   static std::pair<std::unique_ptr<Stream>, std::unique_ptr<Stream>> pair(EventLoop& loop);
+  static std::pair<std::unique_ptr<Stream>, UniqueFd> to_descriptor(EventLoop& loop);
 
   // Takes over a connected Unix socket.
   static std::unique_ptr<Stream> adopt(EventLoop& loop, UniqueFd socket);

@@ -237,6 +237,16 @@ Cause rendezvous_cause(std::string problem, std::string advice) {
           .advice = std::move(advice)};
 }
 
+Cause spawn_cause(int code, std::optional<std::string> host, std::string problem,
+                  std::string advice) {
+  return {.kind = CauseKind::spawn,
+          .exit_code = code,
+          .host = std::move(host),
+          .headline = problem,
+          .summary = std::move(problem),
+          .advice = std::move(advice)};
+}
+
 void make_printable(Cause& cause) {
   constexpr std::size_t most_lines = 40;
   constexpr std::size_t longest_line = 2 * max_line_bytes;

@@ -36,6 +36,8 @@ Cause lost_nodes_cause(const std::vector<const NodeFile*>& nodes);
 Cause lost_launcher_cause(int node_rank, const std::string& host, const std::string& how);
 Cause stop_cause(const StopRequest& request);
 Cause rendezvous_cause(std::string problem, std::string advice);
+Cause spawn_cause(int code, std::optional<std::string> host, std::string problem,
+                  std::string advice = {});
 
 // Bounds every text in the cause, and strips it of control codes and broken UTF-8.
 void make_printable(Cause& cause);

@@ -11,6 +11,7 @@
 #include "launcher/site/host_file.hpp"
 #include "launcher/site/host_list.hpp"
 #include "launcher/site/slurm.hpp"
+#include "launcher/site/srun_call.hpp"
 #include "rendezvous/protocol/text.hpp"
 
 namespace ddprun::fuzz {

@@ -6,7 +6,6 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from types import FrameType
 
 _MOST_LINES = 60
@@ -22,7 +21,7 @@ def is_fatal(error: BaseException, main_thread: int) -> bool:
         trace.tb_frame.f_back is None
         and trace.tb_frame.f_code.co_name in ("<module>", "_run_module_as_main")
     )
-    in_debugger = any(frame.f_globals.get("__name__") == "cmd" for frame in _stack(main_thread))
+    in_debugger = any(frame.f_globals.get("__name__") == "cmd" for frame in frames_of(main_thread))
     return reached_top and not in_debugger and not sys.flags.inspect and not hasattr(sys, "ps1")
 
 
@@ -58,22 +57,29 @@ def exit_call(status: object, handled: BaseException | None) -> str:
 
 
 def joins_threads(thread: int) -> bool:
-    outermost = list(_stack(thread))[-1:]
-    return [frame.f_code.co_name for frame in outermost] == ["_shutdown"]
+    return [frame.f_code.co_name for frame in frames_of(thread)[:1]] == ["_shutdown"]
 
 
-def _stack(thread: int) -> Iterator[FrameType]:
+def frames_of(thread: int) -> list[FrameType]:
+    """Outermost first."""
+    frames = []
     frame = sys._current_frames().get(thread)
     while frame is not None:
-        yield frame
+        frames.append(frame)
         frame = frame.f_back
+    return frames[::-1]
+
+
+def valid_in_json(text: str) -> str:
+    """Lone surrogates, which file names can hold, are not."""
+    return text.encode("utf-8", "replace").decode()
 
 
 def _search_heap(thread: int) -> BaseException | None:
     """Python 3.9 cannot be asked; the exception has got as far as a frame that is still running."""
     import gc
 
-    depths = {id(frame): depth for depth, frame in enumerate(_stack(thread))}
+    depths = {id(frame): depth for depth, frame in enumerate(reversed(frames_of(thread)))}
     found = [
         (depths[id(each.__traceback__.tb_frame)], -len(_chain(each)), id(each), each)
         for each in gc.get_objects()
@@ -116,8 +122,7 @@ def _chain(error: BaseException) -> list[BaseException]:
 
 
 def _clean(text: str) -> str:
-    # Lone surrogates, which file names can hold, are not valid in JSON.
-    return text[:_LONGEST_LINE].encode("utf-8", "replace").decode()
+    return valid_in_json(text[:_LONGEST_LINE])
 
 
 def _summary(error: BaseException) -> str:

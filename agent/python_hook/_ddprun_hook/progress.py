@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import sys
 
+from .describe import frames_of, valid_in_json
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -82,16 +84,6 @@ def _dump(on_gpu: bool, in_full: bool) -> Entry:
     return dump
 
 
-def _frames(thread: int) -> list[FrameType]:
-    """Outermost first."""
-    frames = []
-    frame = sys._current_frames().get(thread)
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
-
-
 def _call(frames: list[FrameType]) -> str:
     for frame in frames:
         name = frame.f_code.co_name
@@ -111,7 +103,7 @@ class Pulse:
         self._statuses: list[tuple[str, str]] = []
 
     def take(self) -> dict[str, object]:
-        call = _call(_frames(self._thread))
+        call = _call(frames_of(self._thread))
         groups = _groups()
         if not groups and not call:
             return {}
@@ -144,7 +136,7 @@ def _statuses(groups: list[_Group]) -> list[tuple[str, str]]:
 
 
 def position(thread: int, with_stack: bool = True) -> dict[str, object]:
-    frames = _frames(thread)
+    frames = frames_of(thread)
     call = _call(frames)
     groups = _groups()
     recorded = {kind: _entries(kind) for kind in {group.on_gpu for group in groups}}
@@ -231,5 +223,4 @@ def _stack(frames: list[FrameType]) -> list[str]:
         f'File "{frame.f_code.co_filename}", line {frame.f_lineno}, in {frame.f_code.co_name}'
         for frame in (own + inner)[-_MOST_FRAMES:]
     ]
-    # Lone surrogates, which file names can hold, are not valid in JSON.
-    return [line.encode("utf-8", "replace").decode() for line in lines]
+    return [valid_in_json(line) for line in lines]

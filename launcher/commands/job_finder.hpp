@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "launcher/cli/command_line.hpp"
+#include "launcher/daemon/daemon_link.hpp"
+#include "launcher/report/job_view.hpp"
+
+namespace ddprun {
+
+// The jobs that the daemons know, asked for anew each time. Each problem is said once.
+class JobFinder {
+ public:
+  explicit JobFinder(const CommandLine& line);
+
+  std::vector<JobView> all(const std::string& prefix);
+  // Of several with this id, the one that runs, or else the latest that ran. Throws UsageError.
+  JobView one(const std::string& name, bool may_abbreviate = true);
+  std::optional<JobView> again(const JobView& earlier);
+
+  std::vector<Daemon> holders_of(const JobView& job);
+  std::vector<std::string> picture_of(const JobView& job);
+
+  // Whether every daemon answered, the last time.
+  bool is_complete() const { return is_complete_; }
+
+ private:
+  void say_once(const std::string& text);
+
+  std::vector<Daemon> daemons_;
+  std::map<std::pair<std::string, std::string>, std::set<std::size_t>> holders_;
+  std::set<std::string> said_;
+  bool is_complete_ = true;
+};
+
+}  // namespace ddprun

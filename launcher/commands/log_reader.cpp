@@ -1,0 +1,71 @@
+#include "launcher/commands/log_reader.hpp"
+
+#include <cerrno>
+#include <list>
+
+#include "agent/output/console.hpp"
+#include "launcher/commands/printing.hpp"
+#include "launcher/daemon/job_follower.hpp"
+
+namespace ddprun {
+namespace {
+
+class LogReader {
+ public:
+  LogReader(const std::vector<Daemon>& daemons, const service::Follow& follow,
+            std::optional<int> rank)
+      : rank_(rank), open_(daemons.size()) {
+    for (const Daemon& daemon : daemons) {
+      followers_.emplace_back(
+          loop_, daemon, follow, std::nullopt,
+          JobFollower::Handlers{[this](const tether::Message& message) { show(message); },
+                                [this](const std::string& problem) { on_end(problem); }});
+    }
+    console_.on_room([this] { hold(false); });
+    console_.on_failed_write([this](int error) {
+      // A reader such as `head` has had enough.
+      is_whole_ = is_whole_ && error == EPIPE;
+      if (error != EPIPE) remark("cannot write the log: " + error_text(error));
+      loop_.stop();
+    });
+  }
+
+  bool run() {
+    loop_.run();
+    return is_whole_;
+  }
+
+ private:
+  void show(const tether::Message& message) {
+    const auto* const output = std::get_if<tether::Output>(&message);
+    if (output == nullptr || (rank_ && output->source >= 0 && output->source != rank_)) return;
+    console_.show(output->stream, output->source, output->label, output->text);
+    if (console_.is_full(output->stream)) hold(true);
+  }
+
+  void hold(bool is_held) {
+    for (JobFollower& follower : followers_) follower.hold(is_held);
+  }
+
+  void on_end(const std::string& problem) {
+    is_whole_ = is_whole_ && problem.empty();
+    if (!problem.empty()) console_.say(problem);
+    if (--open_ == 0) console_.finish("", true, [this] { loop_.stop(); });
+  }
+
+  net::EventLoop loop_;
+  Console console_{loop_};
+  std::optional<int> rank_;
+  std::list<JobFollower> followers_;
+  std::size_t open_;
+  bool is_whole_ = true;
+};
+
+}  // namespace
+
+bool print_logs(const std::vector<Daemon>& daemons, const service::Follow& follow,
+                std::optional<int> rank) {
+  return LogReader(daemons, follow, rank).run();
+}
+
+}  // namespace ddprun

@@ -1,0 +1,28 @@
+#pragma once
+
+// The JSON that ddprun prints. Fields keep their order.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <nlohmann/json.hpp>
+
+namespace ddprun {
+
+using Document = nlohmann::ordered_json;
+
+template <class T>
+Document or_null(const std::optional<T>& value) {
+  return value ? Document(*value) : Document();
+}
+inline Document or_null(const std::string& text) {
+  return text.empty() ? Document() : Document(text);
+}
+inline Document or_null(std::int64_t number) { return number == 0 ? Document() : Document(number); }
+
+inline std::string pretty(const Document& document) {
+  return document.dump(2, ' ', false, Document::error_handler_t::replace) + "\n";
+}
+
+}  // namespace ddprun

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/site/slurm.hpp"
+#include "rendezvous/protocol/messages.hpp"
+
+namespace ddprun {
+
+struct SrunCall {
+  std::vector<std::string> options;
+  std::vector<std::string> unset;  // variables from which srun would take another layout
+};
+
+// One task a node, with all of the node's GPUs and CPUs. The user's options come last, and win.
+SrunCall plan_srun(const std::optional<SlurmJob>& job, std::optional<protocol::NodeRange> nodes,
+                   const std::vector<std::string>& users_options,
+                   const ReadVariable& read_variable);
+
+}  // namespace ddprun
