@@ -247,11 +247,7 @@ class Diagnosis {
     report_.evidence = last(last_lines(), 5);
 
     if (signal == SIGABRT) {
-      if (const auto error = final_cpp_exception(recent(worker_.err, recent_error))) {
-        from_error(*error, Finding::raised, "raised an exception and aborted");
-      } else {
-        read_last_words(end_);
-      }
+      aborted();
     } else if (signal == SIGKILL && node_.oom_kill) {
       out_of_memory(*node_.oom_kill);
     } else if (signal == SIGKILL) {
@@ -269,6 +265,17 @@ class Diagnosis {
     report_.signal = signal;
     report_.exit_code = exit_code::signal_base + signal;
     add_python_stack();
+  }
+
+  void aborted() {
+    const Lines lines = recent(worker_.err, recent_error);
+    std::optional<WorkerError> error = final_cpp_exception(lines);
+    if (!error && !trainer_.left_at) error = traceback_before_abort(lines);
+    if (error) {
+      from_error(*error, Finding::raised, "raised an exception and aborted");
+    } else {
+      read_last_words(end_);
+    }
   }
 
   void out_of_memory(const OomKill& kill) {

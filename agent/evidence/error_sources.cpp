@@ -101,6 +101,13 @@ std::optional<protocol::WorkerError> final_cpp_exception(const std::vector<std::
   return std::nullopt;
 }
 
+std::optional<protocol::WorkerError> traceback_before_abort(std::vector<std::string> lines) {
+  if (lines.empty() || lines.back() != "terminate called without an active exception")
+    return std::nullopt;
+  lines.pop_back();
+  return final_traceback(lines);
+}
+
 std::optional<protocol::WorkerError> parse_error_file(std::string_view json) {
   const auto document = nlohmann::json::parse(json, nullptr, false);
   const auto text_at = [&](const char* path) {

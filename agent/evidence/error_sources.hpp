@@ -17,6 +17,9 @@ std::optional<protocol::WorkerError> final_traceback(const std::vector<std::stri
 // The uncaught C++ exception that libstdc++ describes before it aborts.
 std::optional<protocol::WorkerError> final_cpp_exception(const std::vector<std::string>& lines);
 
+// The traceback of a program that then aborted as Python shut down, under a thread of PyTorch's.
+std::optional<protocol::WorkerError> traceback_before_abort(std::vector<std::string> lines);
+
 // The file that torch's @record writes.
 std::optional<protocol::WorkerError> parse_error_file(std::string_view json);
 

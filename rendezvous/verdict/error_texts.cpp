@@ -96,6 +96,8 @@ constexpr auto table = std::to_array<ErrorText>({
     {"can't start new thread", cause, raise_processes},
     {"cannot start a ...resource temporarily unavailable", cause, raise_processes},
     {"no space left on device", cause, "free some space there, or write somewhere else"},
+    {"terminate called without an active exception", cause,
+     "a thread outlived the program; in PyTorch, end with dist.destroy_process_group()"},
     {"could not unlink the shared memory file", cause,
      "logind deleted the job's shared memory at logout: run `loginctl enable-linger`"},
     {"stale file handle", cause,

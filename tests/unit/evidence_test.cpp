@@ -138,6 +138,19 @@ TEST_CASE("an abort is judged by the C++ exception behind it") {
   CHECK(contains(ecc.advice, "out of service"));
 }
 
+TEST_CASE("an abort as Python shuts down hides no error, and makes no victim a culprit") {
+  const auto aborted_after = [](Lines lines) {
+    lines.emplace_back("terminate called without an active exception");
+    return report_of(ended_with(0, SIGABRT, lines));
+  };
+  CHECK(aborted_after(traceback).summary == "ValueError: bad batch");
+  CHECK(aborted_after({traceback[0], traceback[1], "RuntimeError: Connection closed by peer"})
+            .finding == Finding::lost_peer);
+  CHECK(aborted_after({}).finding == Finding::crashed);
+  CHECK(contains(aborted_after({}).advice, "destroy_process_group"));
+  CHECK(report_of(ended_with(0, SIGABRT, traceback)).finding == Finding::crashed);
+}
+
 TEST_CASE("a worker that is dumping core has already crashed") {
   const WorkerReport report = report_of({.state = ProcessState::dying, .dying_signal = SIGSEGV});
   CHECK(report.predicate == "was killed by SIGSEGV and is dumping core");

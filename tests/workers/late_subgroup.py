@@ -23,3 +23,4 @@ else:
     total = torch.tensor([rank])
     dist.all_reduce(total, group=dist.new_group(others))
     print(f"subgroup sum {int(total)} on PyTorch {torch.__version__}")
+dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""usage: torch_faults.py RANK:FAULT... [--idle] [--timeout SECONDS] [--steps N] [--after SECONDS]
+"""usage: torch_faults.py RANK:FAULT... [--idle] [--timeout SECONDS] [--after SECONDS]
 
 An ordinary Gloo job in which the given ranks go wrong. It knows nothing of ddprun.
 """
@@ -7,11 +7,13 @@ import argparse
 import atexit
 import ctypes
 import datetime
+import itertools
 import os
 import signal
 import sys
 import threading
 import time
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -61,7 +63,6 @@ def main():
     parser.add_argument("faults", nargs="*")
     parser.add_argument("--idle", action="store_true", help="the others are in no collective")
     parser.add_argument("--timeout", type=float, default=120)
-    parser.add_argument("--steps", type=int, default=10**9)
     parser.add_argument("--after", type=float, default=0)
     options = parser.parse_args()
     faults = dict(each.split(":") for each in options.faults)
@@ -72,16 +73,19 @@ def main():
     dist.barrier()
     print(f"ready {dist.get_rank()} {os.getpid()}")
     due = time.monotonic() + options.after
-    for step in range(options.steps):
+    for step in itertools.count():
         values = torch.ones(100)
         dist.all_reduce(values, group=group if options.timeout < 120 else None)
         assert values[0] == dist.get_world_size()
         if step >= 3 and fault and time.monotonic() >= due:
-            del group
+            # If Gloo's thread lets go of a tensor while Python shuts down, the process aborts.
+            held = weakref.ref(values)
+            del group, values
+            while held() is not None:
+                time.sleep(0.001)
             go_wrong(fault)
         if step >= 3 and options.idle:
             time.sleep(600)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

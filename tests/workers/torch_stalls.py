@@ -5,6 +5,7 @@ An ordinary DDP job on Gloo in which one rank holds the others up. It knows noth
 
 import argparse
 import datetime
+import importlib
 import os
 import re
 import time
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 BATCHES = 12
+WITHOUT_DDP = ("late", "groups", "receive", "healthy", "straggle", "forever")
 
 
 def spin(seconds):
@@ -76,7 +78,9 @@ def main():
     options = parser.parse_args()
     scenario, is_chosen = options.scenario, options.rank == os.environ["RANK"]
 
-    # Importing takes longer on some ranks than a test's --stall-warn.
+    # Importing takes longer on some ranks than a test's --stall-warn. DDP would import more later.
+    if scenario not in WITHOUT_DDP:
+        importlib.import_module("torch._dynamo")
     open(f"imported.{os.environ['RANK']}", "w").close()
     while not all(os.path.exists(f"imported.{n}") for n in range(int(os.environ["WORLD_SIZE"]))):
         spin(0.001)
@@ -101,6 +105,7 @@ def main():
     else:
         train(scenario, is_chosen)
     dist.barrier()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
