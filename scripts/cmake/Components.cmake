@@ -16,8 +16,8 @@ endif()
 
 find_program(DDPRUN_CCACHE ccache)
 if(DDPRUN_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  # With these, a checkout in another place finds the same objects.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" CCACHE_NOHASHDIR=1 "${DDPRUN_CCACHE}")
+  # With this, a checkout in another place finds the same objects.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${DDPRUN_CCACHE}")
 endif()
 
 # Only the CPU back end gains from -O3. The rest would just be larger, and slower to build.

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness.paths import BUILD, DDPRUN, PYTHON, ROOT, WORKERS
+from harness.paths import BUILD, DDPRUN, PYTHON, ROOT, SHOW
 from harness.processes import Job, free_port
 from harness.terminal import Terminal
 
@@ -89,11 +89,12 @@ def test_pip_installs_a_wheel_and_a_git_url(ddprun, tmp_path):
     for words in (["init"], ["add", "."], [*author, "commit", "-m", "As checked out"]):
         run("git", *words, cwd=source)
 
-    # With the layout and the flags of the build under test, ccache has its objects.
-    werror = re.search(r"^DDPRUN_WERROR:BOOL=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M)[1]
+    # With the layout, compiler and flags of the build under test, ccache has its objects.
+    settings = dict(re.findall(r"^(\w+):\w+=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M))
     env = ddprun.environment | {
+        "CXX": settings["CMAKE_CXX_COMPILER"],
         "SKBUILD_BUILD_DIR": "build",
-        "SKBUILD_CMAKE_DEFINE": f"DDPRUN_WERROR={werror};DDPRUN_CUDA=OFF",
+        "SKBUILD_CMAKE_DEFINE": f"DDPRUN_WERROR={settings['DDPRUN_WERROR']};DDPRUN_CUDA=OFF",
     }
     commit = run("git", "rev-parse", "HEAD", cwd=source).strip()
     cache = tmp_path / "cache"
@@ -115,9 +116,7 @@ def test_pip_installs_a_wheel_and_a_git_url(ddprun, tmp_path):
             r"NEEDED.*\[(.*?)[.-]", run("readelf", "--dynamic", prefix / "bin/ddprun")
         )
         assert {"libc"} <= set(needed) <= {"libc", "libm", "libdl", "libpthread", "ld"}
-        node = ddprun.spawn(
-            [prefix / "bin/ddprun", WORKERS / "show_environment.py"], env={"PYTHON_EXEC": None}
-        )
+        node = ddprun.spawn([prefix / "bin/ddprun", SHOW], env={"PYTHON_EXEC": None})
         assert node.wait() == 0
         assert node.json_lines()[0]["python"] == str(prefix / "bin/python")
         run(prefix / "bin/pip", "uninstall", "--yes", "ddprun")
