@@ -125,6 +125,8 @@ void add_trials(const Findings& findings, Rows& table) {
   table.insert(table.end(), rest.begin(), rest.end());
 }
 
+Document if_measured(std::int64_t figure) { return figure == 0 ? Document() : Document(figure); }
+
 Document node_documents(const Findings& findings) {
   Document nodes = Document::array();
   for (const Profile& node : findings.nodes) {
@@ -189,15 +191,15 @@ std::string report_json(const Findings& findings) {
     document["links"].push_back({{"from", link.from},
                                  {"to", link.to},
                                  {"problem", or_null(link.problem)},
-                                 {"round_trip_us", or_null(link.round_trip / 1us)},
-                                 {"bytes_per_second_one", or_null(link.one_connection)},
-                                 {"bytes_per_second_many", or_null(link.many_connections)}});
+                                 {"round_trip_us", if_measured(link.round_trip / 1us)},
+                                 {"bytes_per_second_one", if_measured(link.one_connection)},
+                                 {"bytes_per_second_many", if_measured(link.many_connections)}});
   }
   for (const Trial& trial : findings.trials) {
     document["all_reduces"].push_back({{"nodes", trial.nodes},
                                        {"variables", trial.variables},
                                        {"problem", or_null(trial.problem)},
-                                       {"bus_bytes_per_second", or_null(trial.bus_bandwidth)}});
+                                       {"bus_bytes_per_second", if_measured(trial.bus_bandwidth)}});
   }
   for (const Problem& problem : findings.problems) {
     document["problems"].push_back(

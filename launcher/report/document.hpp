@@ -2,7 +2,6 @@
 
 // The JSON that ddprun prints. Fields keep their order.
 
-#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -19,7 +18,6 @@ Document or_null(const std::optional<T>& value) {
 inline Document or_null(const std::string& text) {
   return text.empty() ? Document() : Document(text);
 }
-inline Document or_null(std::int64_t number) { return number == 0 ? Document() : Document(number); }
 
 inline std::string pretty(const Document& document) {
   return document.dump(2, ' ', false, Document::error_handler_t::replace) + "\n";

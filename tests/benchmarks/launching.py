@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness.cluster import Cluster
 from harness.paths import DDPRUN, PYTHON, TORCHRUN
-from harness.processes import children_of, free_port
+from harness.processes import children_of, cpu_seconds, free_port, threads_of
 
 QUIET = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 MPIRUN = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
@@ -113,18 +113,10 @@ def memory(flood, folder):
 def idle_share():
     job = subprocess.Popen([*launchers(8)["ddprun"], "sleep", "60"], **QUIET)
     time.sleep(2)
-    threads = [
-        thread
-        for pid in (job.pid, *children_of(job.pid))
-        for thread in Path(f"/proc/{pid}/task").iterdir()
-    ]
-
-    def seconds():
-        return sum(int((each / "schedstat").read_text().split()[0]) for each in threads) / 1e9
-
-    before = seconds()
+    threads = [each for pid in (job.pid, *children_of(job.pid)) for each in threads_of(pid)]
+    before = cpu_seconds(threads)
     time.sleep(20)
-    print(f"supervising 8 idle workers takes {(seconds() - before) / 20:.3%} of a core")
+    print(f"supervising 8 idle workers takes {(cpu_seconds(threads) - before) / 20:.3%} of a core")
     job.terminate()
     job.wait()
 

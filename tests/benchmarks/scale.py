@@ -1,5 +1,6 @@
 """Thousands of nodes at the real server, from a load generator; then 200 real agents."""
 
+import functools
 import json
 import os
 import re
@@ -15,20 +16,16 @@ from pathlib import Path
 from harness.hosts import Network
 from harness.processes import Launcher
 from harness.servers import Server
+from harness.wire import message
 
 WORKERS = 8
-
-
-def frame(kind, body):
-    document = {"version": 1, "job": "scale", "attempt": 0, "type": kind, "body": body}
-    payload = json.dumps(document).encode()
-    return b"DDPR" + struct.pack(">I", len(payload)) + payload
+message_of = functools.partial(message, job="scale")
 
 
 def join(node, nodes):
     gpus = [f"GPU-{node:08x}-1111-2222-3333-{gpu:012x}" for gpu in range(WORKERS)]
     body = {"token": f"{node:032x}", "host": f"gpu{node}", "nodes": {"min": nodes, "max": nodes}}
-    return frame("join", body | {"node_rank": node, "workers": WORKERS, "gpus": gpus})
+    return message_of("join", body | {"node_rank": node, "workers": WORKERS, "gpus": gpus})
 
 
 def evidence(node, culprit):
@@ -42,7 +39,7 @@ def evidence(node, culprit):
         | (crash if rank == culprit else victim)
         for rank in ranks
     ]
-    return frame("evidence", {"workers": workers})
+    return message_of("evidence", {"workers": workers})
 
 
 def await_message(link, kind):
@@ -62,14 +59,14 @@ def one_job(launcher, nodes):
     culprit = nodes * WORKERS // 2
     joins = [join(node, nodes) for node in range(nodes)]
     evidences = [evidence(node, culprit) for node in range(nodes)]
-    ready = frame("ready", {})
+    ready = message_of("ready", {})
 
     began = time.perf_counter()
     links = []
-    for message in joins:
+    for each in joins:
         links.append(socket.socket())
         links[-1].connect(("127.0.0.1", server.port))
-        links[-1].sendall(message)
+        links[-1].sendall(each)
     for link in links:
         await_message(link, b"assignment")
         link.sendall(ready)
@@ -78,10 +75,10 @@ def one_job(launcher, nodes):
     meeting, memory = time.perf_counter() - began, peak_megabytes(server.node.pid)
 
     began = time.perf_counter()
-    links[culprit // WORKERS].sendall(frame("alarm", {}) + evidences[culprit // WORKERS])
-    for link, message in zip(links, evidences):
+    links[culprit // WORKERS].sendall(message_of("alarm", {}) + evidences[culprit // WORKERS])
+    for link, each in zip(links, evidences):
         await_message(link, b"gather")
-        link.sendall(message)
+        link.sendall(each)
     verdicts = {await_message(link, b"verdict") for link in links}
     judging = time.perf_counter() - began
 

@@ -12,25 +12,21 @@ from pathlib import Path
 
 from harness.hosts import Network
 from harness.paths import DDPRUN, PYTHON
-from harness.processes import free_port
+from harness.processes import cpu_seconds, free_port, threads_of
+from harness.wire import ADD, GET, GREETING, PING, SET, WAIT, sized
 
 CLIENTS, PEERS = 1000, 20
-VALIDATE, SET, GET, ADD, WAIT, PING = 0, 1, 3, 4, 6, 13
 THEIRS = """import sys, time, torch.distributed as dist
 store = dist.TCPStore("127.0.0.1", int(sys.argv[1]), is_master=True, wait_for_workers=False)
 print(flush=True)
 time.sleep(600)"""
 
 
-def text(value):
-    return struct.pack("Q", len(value)) + value
-
-
 def exchange(port):
     """Each client greets, posts an address, and waits for and reads those of some peers."""
     clients = [socket.create_connection(("127.0.0.1", port)) for _ in range(CLIENTS)]
-    keys = [text(b"/default_pg/0//cpu//0/%d" % rank) for rank in range(CLIENTS)]
-    address = text(bytes(200))
+    keys = [sized(b"/default_pg/0//cpu//0/%d" % rank) for rank in range(CLIENTS)]
+    address = sized(bytes(200))
 
     def ask_all(request_of, reply_bytes):
         for rank, client in enumerate(clients):
@@ -38,8 +34,8 @@ def exchange(port):
         for client in clients:
             assert len(client.recv(reply_bytes, socket.MSG_WAITALL)) == reply_bytes
 
-    ask_all(lambda rank: struct.pack("=BIBI", VALIDATE, 0x3C85F7CE, PING, rank), 4)
-    ask_all(lambda _: bytes([ADD]) + text(b"init/") + struct.pack("q", 1), 8)
+    ask_all(lambda rank: GREETING + struct.pack("=BI", PING, rank), 4)
+    ask_all(lambda _: bytes([ADD]) + sized(b"init/") + struct.pack("q", 1), 8)
     for rank, client in enumerate(clients):
         client.sendall(bytes([SET]) + keys[rank] + address)
     for step in range(1, PEERS + 1):
@@ -49,19 +45,14 @@ def exchange(port):
     return clients
 
 
-def cpu_seconds(pid):
-    threads = Path(f"/proc/{pid}/task").iterdir()
-    return sum(int((each / "schedstat").read_text().split()[0]) for each in threads) / 1e9
-
-
 def measure(command_for):
     port = free_port()
     quiet = {"stderr": subprocess.DEVNULL, "env": os.environ | {"TORCH_CPP_LOG_LEVEL": "ERROR"}}
     with subprocess.Popen(command_for(str(port)), stdout=subprocess.PIPE, **quiet) as server:
         server.stdout.readline()
-        began, cpu = time.perf_counter(), cpu_seconds(server.pid)
+        began, cpu = time.perf_counter(), cpu_seconds(threads_of(server.pid))
         clients = exchange(port)
-        result = time.perf_counter() - began, cpu_seconds(server.pid) - cpu
+        result = time.perf_counter() - began, cpu_seconds(threads_of(server.pid)) - cpu
         for client in clients:
             client.close()
         server.terminate()

@@ -7,10 +7,9 @@ the CPU time of the threads that do the watching, and from runs that are polled 
 import statistics
 import subprocess
 import time
-from pathlib import Path
 
 from benchmarks.training import ENVIRONMENT, PROGRAMS, command, samples_per_second
-from harness.processes import children_of
+from harness.processes import children_of, cpu_seconds, threads_of
 
 SECONDS = 20
 PAIRS = 8
@@ -19,11 +18,8 @@ OFTEN, TIMES_AS_OFTEN = "1.5", 40
 
 def watchers(agent):
     """The agent's threads, and each worker's second thread, which is the one that answers it."""
-    threads = list(Path(f"/proc/{agent}/task").iterdir())
-    for worker in children_of(children_of(agent)[0]):
-        own = sorted(Path(f"/proc/{worker}/task").iterdir(), key=lambda path: int(path.name))
-        threads.append(own[1])
-    return threads
+    workers = children_of(children_of(agent)[0])
+    return threads_of(agent) + [threads_of(worker)[1] for worker in workers]
 
 
 def cpu_share(program):
@@ -35,13 +31,9 @@ def cpu_share(program):
     )
     time.sleep(10)
     threads = watchers(job.pid)
-
-    def nanoseconds():
-        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads)
-
-    before = nanoseconds()
+    before = cpu_seconds(threads)
     time.sleep(SECONDS)
-    share = (nanoseconds() - before) / 1e9 / SECONDS
+    share = (cpu_seconds(threads) - before) / SECONDS
     job.terminate()
     job.wait()
     return share

@@ -36,6 +36,20 @@ def child_of(parent):
         directory.rmdir()
 
 
+@contextlib.contextmanager
+def frozen(freezer, pid):
+    """The v1 freezer holds off even SIGKILL."""
+    with child_of(freezer) as group:
+        (group / "cgroup.procs").write_text(str(pid))
+        state = group / "freezer.state"
+        try:
+            state.write_text("FROZEN")
+            wait_until(lambda: state.read_text() == "FROZEN\n", "the freeze")
+            yield
+        finally:
+            state.write_text("THAWED")
+
+
 def entering(directory):
     """A command prefix."""
     return ["sh", "-c", 'echo 0 > "$0/cgroup.procs" && exec "$@"', directory]

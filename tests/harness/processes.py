@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
+import random
 import re
 import select
 import shutil
@@ -22,6 +24,7 @@ from harness.paths import DDPRUN, PYTHON
 PATIENCE = int(os.environ.get("DDPRUN_TEST_PATIENCE", "90"))
 SYS_PIDFD_OPEN = 434
 MARKER = "DDPRUN_TEST_MARKER"
+UNTIL_GO = "until [ -e go ]; do sleep 0.02; done"
 # Whatever of these the tests were started with must not steer the launcher.
 FOREIGN = (
     "PET_",
@@ -37,10 +40,20 @@ FOREIGN = (
 )
 
 
+def own_ports():
+    """Below the ephemeral range, so that no outgoing connection takes one, and apart from those of
+    the tests that run beside this one, which may leave theirs unbound for a while."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    ports = range(20000, 29000)[worker :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))]
+    return itertools.cycle(random.sample(ports, len(ports)))
+
+
+PORTS = own_ports()
+
+
 def free_port():
-    """A port below the ephemeral range, so that no outgoing connection takes it meanwhile."""
     while True:
-        port = 20000 + uuid.uuid4().int % 9000
+        port = next(PORTS)
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
@@ -76,8 +89,22 @@ def children_of(pid):
     return [int(child) for each in lists for child in each.read_text().split()]
 
 
+def threads_of(pid):
+    return sorted(Path(f"/proc/{pid}/task").iterdir(), key=lambda thread: int(thread.name))
+
+
+def cpu_seconds(threads):
+    return sum(int((each / "schedstat").read_text().split()[0]) for each in threads) / 1e9
+
+
 def parent_of(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def json_lines(output):
+    """What the workers printed as JSON, by rank."""
+    rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return sorted(rows, key=lambda row: int(row["RANK"]))
 
 
 class Node:
@@ -155,8 +182,7 @@ class Node:
         return json.loads(self.report_file.read_bytes().decode("utf-8"))
 
     def json_lines(self):
-        rows = [json.loads(line) for line in self.stdout.splitlines() if line.startswith("{")]
-        return sorted(rows, key=lambda row: int(row["RANK"]))
+        return json_lines(self.stdout)
 
 
 class Job:
@@ -259,6 +285,10 @@ class Launcher:
         if text.startswith("#!"):
             path.chmod(0o755)
         return path
+
+    def go(self):
+        """Lets the workers past UNTIL_GO."""
+        (self.directory / "go").touch()
 
     def survivors(self):
         found = {}

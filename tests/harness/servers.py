@@ -7,6 +7,12 @@ import re
 from harness.paths import DDPRUN
 from harness.processes import free_port, wait_until
 
+TICKER = [
+    "sh",
+    "-c",
+    "i=0; until [ -e go ]; do echo tick $i; i=$((i+1)); sleep 0.01; done; echo last $i",
+]
+
 
 class Server:
     def __init__(self, launcher, *words, **options):

@@ -44,20 +44,13 @@ def with_metadata(data, **changes):
     return data.replace(b'"00000000"', b'"%08x"' % zlib.crc32(data), 1)
 
 
-def test_a_run_killed_at_random_moments_ends_with_the_same_weights(ddprun, saved, tmp_path):
-    words = [
-        "--nproc-per-node",
-        2,
-        *TINY,
-        "--steps",
-        1500,
-        "--checkpoint-every",
-        7,
-        "--clip-norm",
-        1,
-    ]
+def test_a_run_killed_at_random_moments_ends_with_the_same_weights(ddprun, saved):
+    # Far beyond the last target, so that no run ends by itself before a late kill.
+    steps = 3000
+    words = ["--nproc-per-node", 2, *TINY, "--steps", steps]
+    words += ["--checkpoint-every", 7, "--clip-norm", 1]
     ddprun.run(*words)
-    unbroken = file_of(saved, 1500).read_bytes()
+    unbroken = file_of(saved, steps).read_bytes()
     shutil.rmtree(saved)
 
     dice = random.Random(8)
@@ -72,8 +65,8 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_weights(ddprun, saved
         starts.add(latest_step(node))
     node = ddprun.run(*words)
     assert len(starts) > 4 and "damaged" not in node.stdout
-    assert file_of(saved, 1500).read_bytes() == unbroken
-    assert names(saved) == [file_of(saved, step).name for step in (1491, 1498, 1500)]
+    assert file_of(saved, steps).read_bytes() == unbroken
+    assert names(saved) == [file_of(saved, step).name for step in (2989, 2996, steps)]
 
 
 def latest_step(node):

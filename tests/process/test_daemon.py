@@ -3,24 +3,15 @@
 import json
 import os
 import re
-import shutil
 import signal
-import time
-from pathlib import Path
 
 import pytest
 
-from harness.paths import BUILT_WORKERS, DDPRUN, ROOT, WORKERS
-from harness.processes import free_port, wait_until
+from harness.paths import BUILT_WORKERS, COUNTER, DDPRUN, SHOW
+from harness.processes import wait_until
+from harness.servers import TICKER
 
-SHOW = WORKERS / "show_environment.py"
-COUNTER = WORKERS / "signal_counter.py"
 A, B, C = (",".join(f"GPU-{node}{n}" for n in range(4)) for node in "abc")
-TICKER = [
-    "sh",
-    "-c",
-    "i=0; until [ -e go ]; do echo tick $i; i=$((i+1)); sleep 0.01; done; echo last $i",
-]
 
 
 def test_the_headline_command_typed_once(ddprun, lab):
@@ -133,7 +124,7 @@ def test_two_jobs_never_get_the_same_gpu(ddprun, lab, tmp_path):
     assert sorted(racer.wait() for racer in racers) == [0, 125, 125, 125], racers
     assert all("holds GPU" in racer.stderr for racer in racers if racer.wait())
     assert daemons[0].metric('ddprun_daemon_gpus{state="free"}') == 0
-    (tmp_path / "go").touch()
+    ddprun.go()
     wait_until(
         lambda: all(each.metric('ddprun_daemon_gpus{state="free"}') == 4 for each in daemons),
         "free GPUs",
@@ -167,7 +158,7 @@ def test_a_daemon_that_is_down_is_passed_over(ddprun, lab):
     assert "succeeded" in ddprun.command("ps", exit_code=125).stdout
 
 
-def test_a_job_outlives_its_daemons_and_loses_no_output(ddprun, lab, tmp_path):
+def test_a_job_outlives_its_daemons_and_loses_no_output(ddprun, lab):
     daemons = lab.add_daemons(A, B)
     job = ddprun.start("--nnodes", 2, "--nproc-per-node", 1, "--rdzv-id", "long", *TICKER)
     job.wait_for("tick 3$", 2)
@@ -185,7 +176,7 @@ def test_a_job_outlives_its_daemons_and_loses_no_output(ddprun, lab, tmp_path):
     )
 
     daemons[1].kill()
-    (tmp_path / "go").touch()
+    ddprun.go()
     wait_until(
         lambda: "verdict" in (daemons[1].jobs / "long/job.json").read_text(), "the job to end"
     )
@@ -208,7 +199,7 @@ def test_an_attached_job_ends_with_its_launcher(ddprun, lab, number, outcome):
     assert lab.wait_for_end("mine")["outcome"] == outcome
 
 
-def test_a_reset_connection_does_not_end_an_attached_job(ddprun, lab, network, tmp_path):
+def test_a_reset_connection_does_not_end_an_attached_job(ddprun, lab, network):
     node, login = network.add("gpu01", "login")
     daemon = ddprun.spawn([*node.enter, DDPRUN, "daemon", "--key-file", lab.key])
     other = ddprun.spawn([*login.enter, DDPRUN, "daemon", "--key-file", lab.key])
@@ -225,7 +216,7 @@ def test_a_reset_connection_does_not_end_an_attached_job(ddprun, lab, network, t
     # The daemon would have given the job up after two seconds.
     latest = max(map(int, job.wait_for(r"^\[0\] tick (\d+)")))
     job.wait_for(rf"^\[0\] tick {latest + 250}$")
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert job.wait() == 0, job
     for each in (daemon, other):
         each.signal(signal.SIGTERM)
@@ -247,18 +238,18 @@ def test_an_attached_job_ends_with_a_launcher_that_died_while_the_daemons_were_a
     assert "did not come back" in lab.wait_for_end("mine")["cause"]["summary"]
 
 
-def test_output_that_a_daemon_never_delivers_is_said_to_be_missing(ddprun, lab, tmp_path):
+def test_output_that_a_daemon_never_delivers_is_said_to_be_missing(ddprun, lab):
     _, second = lab.add_daemons("", "")
     job = ddprun.start("--nnodes", 2, "--rdzv-id", "mine", "--node-timeout", 6, *TICKER)
     job.wait_for("tick 3$", 2)
     second.kill()
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert job.wait() == 0
     assert re.search("its last output is missing; .*ddprun logs mine", job.stderr)
     ddprun.command("logs", "mine", exit_code=125)
 
 
-def test_jobs_that_share_an_id_stay_apart(ddprun, lab, tmp_path):
+def test_jobs_that_share_an_id_stay_apart(ddprun, lab):
     first, second = lab.add_daemons("", "")
     ddprun.command("submit", "--rdzv-id", "exp", "./mistyped", exit_code=127)
     for daemon in (first, second):
@@ -268,14 +259,14 @@ def test_jobs_that_share_an_id_stay_apart(ddprun, lab, tmp_path):
         assert "write the id in full" in ddprun.command("stop", name, exit_code=2).stderr
     ddprun.command("stop", one)
     assert lab.status(other.partition("-")[0])["state"] == "running"
-    (tmp_path / "go").touch()
+    ddprun.go()
 
 
-def test_submits_that_race_each_get_a_node(ddprun, lab, tmp_path):
+def test_submits_that_race_each_get_a_node(ddprun, lab):
     lab.add_daemons(A, B, C)
     racers = [ddprun.spawn([DDPRUN, "submit", *TICKER]) for _ in range(3)]
     assert [racer.wait() for racer in racers] == [0, 0, 0], racers
-    (tmp_path / "go").touch()
+    ddprun.go()
 
 
 def test_a_frozen_daemon_that_is_not_needed_is_not_waited_for(ddprun, lab):
@@ -327,91 +318,10 @@ def test_without_daemons_they_show_the_users_own_jobs(ddprun, lab, network):
     run("logs", unnamed, exit_code=2)
     run("stop", unnamed)
     foreground.agreed(143)
+    wait_until(lambda: run("logs", detached), "the first tick")
     run("stop", detached)
     assert run("logs", detached).startswith("tick 0\n")
     assert list((ddprun.directory / "state/ddprun/desk/jobs").glob("[!.]*")) != []
-
-
-def test_a_log_is_capped_and_says_what_it_lost(ddprun, lab):
-    (daemon,) = lab.add_daemons("")
-    job = lab.submit("sh", "-c", "yes $(seq -s, 200) | head -c 80000000; echo; echo the end")
-    lab.wait_for_end(job)
-    assert 56 << 20 < sum(file.stat().st_size for file in daemon.jobs.glob("*/log.*")) < 65 << 20
-    logs = ddprun.command("logs", job)
-    assert logs.raw["stdout"].endswith(b"the end\n")
-    assert "MiB of output is no longer in the log" in logs.stderr
-    assert ddprun.spawn(["sh", "-c", f"{DDPRUN} logs {job} | head -n 1"]).wait() == 0
-    assert ddprun.spawn(["sh", "-c", f"{DDPRUN} logs {job} > /dev/full"]).wait() == 125
-
-
-@pytest.mark.parametrize(
-    "text", ["", "{", '{"version": 2, "job": {}}', "[" * 100000, '{"version": 1, "job": {}}']
-)
-def test_a_damaged_record_is_reported_and_skipped(ddprun, lab, text):
-    (daemon,) = lab.add_daemons("")
-    good, bad = (lab.submit("true") for _ in range(2))
-    lab.wait_for_end(bad)
-    (daemon.jobs / bad / "job.json").write_text(text)
-    daemon.stop()
-    daemon.start()
-    daemon.node.wait_for(f"skipped the record .*{bad}")
-    listing = ddprun.command("ps")
-    assert good in listing.stdout and bad not in listing.stdout
-    assert f"skipped the record {daemon.jobs / bad}" in listing.stderr
-
-
-def test_a_damaged_log_gives_what_it_can(ddprun, lab):
-    (daemon,) = lab.add_daemons("")
-    job = lab.submit("echo", "kept")
-    lab.wait_for_end(job)
-    with open(daemon.jobs / job / "log.0", "ab") as log:
-        log.write(b"junk" * 10)
-    logs = ddprun.command("logs", job)
-    assert logs.stdout == "kept\n" and "log.0 is damaged" in logs.stderr
-
-
-def test_a_state_directory_of_format_1_opens(ddprun, lab):
-    (daemon,) = lab.add_daemons("")
-    shutil.copytree(
-        ROOT / "tests/stored/format-1", daemon.jobs / "stored", copy_function=shutil.copy
-    )
-    os.utime(daemon.jobs / "stored")
-    report = lab.status("stored")
-    assert (report["exit_code"], report["cause"]["summary"]) == (3, "exited with code 3: bad shard")
-    logs = ddprun.command("logs", "stored")
-    assert logs.stdout == "step 1\n" and "bad shard\n" in logs.stderr
-
-
-def test_old_jobs_are_removed_but_never_a_running_one(ddprun, lab, tmp_path):
-    (daemon,) = lab.add_daemons("")
-    running, ended, recent = lab.submit(*TICKER), lab.submit("true"), lab.submit("true")
-    lab.wait_for_end(ended)
-    for job in (running, ended):
-        os.utime(daemon.jobs / job, (0, time.time() - 31 * 86400))
-    latest = lab.submit("true")
-    assert {each.name for each in daemon.jobs.glob("[!.]*")} == {running, recent, latest}
-    (tmp_path / "go").touch()
-
-
-@pytest.mark.slow
-def test_200_jobs_leave_descriptors_and_memory_flat(ddprun, lab):
-    (daemon,) = lab.add_daemons("")
-    process = Path(f"/proc/{daemon.node.pid}")
-
-    descriptors = len(list((process / "fd").iterdir()))
-
-    def memory_after(jobs):
-        for _ in range(jobs):
-            lab.submit("true")
-        wait_until(
-            lambda: len(list((process / "fd").iterdir())) == descriptors, "descriptors to close"
-        )
-        return int(re.search(r"RssAnon:\s+(\d+)", (process / "status").read_text())[1])
-
-    # By then it keeps as many jobs as it ever will.
-    settled = memory_after(105)
-    assert memory_after(95) < settled * 1.1
-    assert len(list(daemon.jobs.glob("[!.]*"))) <= 105
 
 
 @pytest.mark.parametrize(
@@ -450,16 +360,6 @@ def test_a_port_in_use_is_named(ddprun, lab):
     (daemon,) = lab.add_daemons("")
     second = ddprun.command("daemon", "--listen", daemon.address, exit_code=125)
     assert f"by ddprun (pid {daemon.node.pid})" in second.stderr
-
-
-def test_metrics_are_off_by_default(ddprun, lab):
-    server = ddprun.spawn([DDPRUN, "rendezvous", "--listen", f"127.0.0.1:{free_port()}"])
-    server.wait_for("listening on")
-    sockets = {os.readlink(fd)[8:-1] for fd in Path(f"/proc/{server.pid}/fd").iterdir()}
-    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
-    assert len([row for row in rows if row[9] in sockets]) == 1
-    server.signal(signal.SIGTERM)
-    assert server.wait() == 0
 
 
 def test_check_and_stacks(ddprun, lab):

@@ -9,7 +9,7 @@ from harness import cgroups
 from harness.attempts import LOOP, WORKER, one_each, workers_in
 from harness.gpus import UUIDS, machine
 from harness.paths import DDPRUN
-from harness.processes import Job, free_port, has_exited, parent_of, wait_for_exit, wait_until
+from harness.processes import Job, free_port, has_exited, parent_of, wait_until
 
 
 @pytest.fixture
@@ -19,7 +19,6 @@ def starter(ddprun):
     def make(nodes, *flags, endpoint=None, last_call=30, job_id="j"):
         common = ["--nnodes", nodes, "--rdzv-endpoint", endpoint or f"127.0.0.1:{free_port()}"]
         common += ["--rdzv-backend", "c10d", "--rdzv-conf", f"last_call_timeout={last_call}"]
-
         common += ["--rdzv-id", job_id]
 
         def start(*own, program=WORKER, **options):
@@ -33,9 +32,9 @@ def starter(ddprun):
 
 
 @pytest.fixture
-def finish(tmp_path):
+def finish(ddprun):
     def let_go(*nodes):
-        (tmp_path / "go").touch()
+        ddprun.go()
         return Job(list(nodes)).agreed(0)
 
     return let_go
@@ -98,8 +97,9 @@ def test_below_the_minimum_it_waits_for_the_join_timeout(starter):
 def test_a_spare_outwaits_the_join_timeout_and_takes_a_lost_nodes_rank(starter, finish):
     start = starter(3, "--max-restarts", 1)
     a, b, c = start(), start(), start()
-    spare, idle = start("--join-timeout", 0.1), start("--join-timeout", 0.1)
+    spare, idle = start("--join-timeout", 2), start("--join-timeout", 2)
     assert "waits as a spare" in spare.stderr
+    assert not has_exited(idle.pid, within=2.5)
     kill(b)
     assert places(1, a, spare, c) == [(0, 3, 1), (1, 3, 1), (2, 3, 1)]
     finish(a, spare, c, idle)
@@ -295,21 +295,14 @@ def test_a_node_with_an_unkillable_process_is_set_aside(starter, finish, need):
     start = starter("1:2", "--max-restarts", 1, "--teardown-timeout", 0.2)
     a, b = start(), start()
     first, second = one_each(0, a, b)
-    with cgroups.child_of(freezer) as group:
-        (group / "cgroup.procs").write_text(str(second.pid))
-        try:
-            (group / "freezer.state").write_text("FROZEN")
-            wait_until(lambda: (group / "freezer.state").read_text() == "FROZEN\n", "the freeze")
-            first.crash()
-            assert places(1, a) == [(0, 1, 1)]
-        finally:
-            (group / "freezer.state").write_text("THAWED")
-        wait_for_exit(second.pid)
+    with cgroups.frozen(freezer, second.pid):
+        first.crash()
+        assert places(1, a) == [(0, 1, 1)]
     a.wait_for(f"is set aside: pid {second.pid} .* cannot be killed")
     finish(a, b)
 
 
-def test_one_launcher_keeps_spares_and_brings_a_lost_agent_back(ddprun, tmp_path):
+def test_one_launcher_keeps_spares_and_brings_a_lost_agent_back(ddprun):
     flags = ["--hosts", "localhost,localhost,localhost", "--nnodes", 2, "--max-restarts", 2]
     job = ddprun.start(*flags, *WORKER)
     for attempt in range(2):
@@ -317,7 +310,7 @@ def test_one_launcher_keeps_spares_and_brings_a_lost_agent_back(ddprun, tmp_path
         worker = workers_in(attempt, job, 2)[1]
         os.kill(parent_of(parent_of(worker.pid)), signal.SIGKILL)
     workers_in(2, job, 2)
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert job.wait() == 0, job
     assert job.report["attempts"] == 3 and job.stderr.count("attempt 1 failed") == 1
 
@@ -329,7 +322,7 @@ def test_a_killed_launcher_ends_a_job_that_may_restart(ddprun):
     wait_until(lambda: not ddprun.survivors(), "the agents to exit")
 
 
-def test_under_daemons_a_job_restarts_and_shrinks(ddprun, lab, tmp_path):
+def test_under_daemons_a_job_restarts_and_shrinks(ddprun, lab):
     lab.add_daemons("", "")
     job = lab.submit("--nnodes", "1:2", "--max-restarts", 1, *WORKER)
     logs = ddprun.spawn([DDPRUN, "logs", "-f", job])
@@ -338,6 +331,6 @@ def test_under_daemons_a_job_restarts_and_shrinks(ddprun, lab, tmp_path):
     os.kill(parent_of(keeper), signal.SIGKILL)
     workers_in(2, logs)
     assert (lab.status(job)["state"], lab.status(job)["ranks"]) == ("running", 1)
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert (lab.wait_for_end(job)["outcome"], lab.status(job)["attempts"]) == ("succeeded", 3)
-    logs.wait()
+    assert logs.wait() == 0

@@ -7,9 +7,12 @@ from harness import cgroups
 # A sanitizer needs descriptors and threads of its own.
 without_sanitizers = pytest.mark.slow
 
-# Starts threads until it cannot.
+# Once rank 0 runs, rank 1 starts threads until it cannot.
 GLUTTON = """
 import os, threading, time
+open(f"up.{os.environ['RANK']}", "w").close()
+while not os.path.exists("up.0"):
+    time.sleep(0.01)
 while os.environ["RANK"] == "1":
     threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
 time.sleep(600)
@@ -72,11 +75,11 @@ def test_a_worker_that_takes_every_process_is_named_on_every_node(ddprun, few_pr
 
 
 @without_sanitizers
-def test_a_store_that_is_out_of_descriptors_says_so(ddprun, tmp_path):
+def test_a_store_that_is_out_of_descriptors_says_so(ddprun):
     worker = ddprun.script("crowd.py", CROWD)
     node = ddprun.start("--nproc-per-node", 2, worker, prefix=["prlimit", "--nofile=64"])
     node.wait_for(r"connections to port \d+ must wait.*ulimit -Hn")
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert node.wait() == 0
 
 

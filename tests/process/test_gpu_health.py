@@ -5,8 +5,12 @@ import signal
 import pytest
 
 from harness.gpus import UUIDS, machine
+from harness.processes import UNTIL_GO
 
 QUICKLY = ["--stall-warn", 1]
+# They keep coming, because those from before the reporter's first look do not count.
+ECC_ERRORS = """while n=$((n + 1)); do
+    echo $n > count; mv count gpus/$DDPRUN_GPU_UUID.ecc; sleep 0.1; done"""
 
 
 @pytest.fixture
@@ -48,25 +52,25 @@ def test_ranks_on_their_own_gpus_and_a_slow_starter_are_no_pile(ddprun, driver):
     ("event", "text"),
     [
         ("echo 79 > gpus/$DDPRUN_GPU_UUID.xid", "GPU 2 reported Xid 79: it has fallen off the bus"),
-        ("sleep 0.5; echo 1 > gpus/$DDPRUN_GPU_UUID.ecc", "GPU 2 had an uncorrectable ECC error"),
+        (ECC_ERRORS, "GPU 2 had an uncorrectable ECC error"),
         ("touch gpus/$DDPRUN_GPU_UUID.lost", "GPU 2 has fallen off the bus"),
     ],
 )
-def test_a_hanging_rank_whose_gpu_failed_is_the_cause(ddprun, driver, tmp_path, event, text):
+def test_a_hanging_rank_whose_gpu_failed_is_the_cause(ddprun, driver, event, text):
     script = f"""[ $RANK = 2 ] && {{ {event}; exec sleep 600; }}
         until [ -e go ]; do sleep 0.01; done; echo 'ncclRemoteError' >&2; exit 1"""
     job = ddprun.job(*QUICKLY, "sh", "-c", script, env=driver)
     job[1].wait_for(f"warning: on .*, rank 2's {text}")
-    (tmp_path / "go").touch()
+    ddprun.go()
     cause = job.agreed(124, rank=2, summary=text)["cause"]
     assert "take the node out of service" in cause["advice"]
 
 
-def test_a_programs_own_xid_is_evidence_but_blames_no_hardware(ddprun, driver, tmp_path):
-    script = "echo 31 > gpus/$DDPRUN_GPU_UUID.xid; until [ -e go ]; do sleep 0.01; done; exit 7"
+def test_a_programs_own_xid_is_evidence_but_blames_no_hardware(ddprun, driver):
+    script = f"echo 31 > gpus/$DDPRUN_GPU_UUID.xid; {UNTIL_GO}; exit 7"
     node = ddprun.start("--nproc-per-node", 1, "sh", "-c", script, env=driver)
     node.wait_for("Xid 31")
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert node.wait() == 7
     assert "GPU 0 reported Xid 31: a kernel touched memory" in node.verdict
     assert "out of service" not in node.verdict

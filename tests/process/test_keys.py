@@ -1,9 +1,7 @@
 """What the servers do with those who lack the key. Every peer is a server that the test started."""
 
 import contextlib
-import json
 import os
-import re
 import resource
 import select
 import socket
@@ -12,12 +10,8 @@ import threading
 
 import pytest
 
-from harness.processes import PATIENCE, free_port
-
-
-def frame(document):
-    payload = document if isinstance(document, bytes) else json.dumps(document).encode()
-    return b"DDPR" + len(payload).to_bytes(4, "big") + payload
+from harness.processes import PATIENCE, UNTIL_GO, free_port
+from harness.wire import frame
 
 
 def answer_to(server, data):
@@ -206,11 +200,9 @@ def test_hand_started_nodes_may_have_a_key(ddprun, lab):
         assert first.wait() == 0
 
 
-def test_another_user_cannot_control_an_agent(ddprun, need, tmp_path):
+def test_another_user_cannot_control_an_agent(ddprun, need):
     need(os.geteuid() == 0, "acting as another user needs root")
-    job = ddprun.start(
-        "sh", "-c", "echo at $DDPRUN_AGENT_SOCKET; until [ -e go ]; do sleep 0.02; done"
-    )
+    job = ddprun.start("sh", "-c", f"echo at $DDPRUN_AGENT_SOCKET; {UNTIL_GO}")
     name = f"\0ddprun-job-0-{job.wait_for('at @ddprun-(.+)')[0]}"
     with socket.socket(socket.AF_UNIX) as caller:
         os.seteuid(65534)
@@ -221,19 +213,5 @@ def test_another_user_cannot_control_an_agent(ddprun, need, tmp_path):
         with contextlib.suppress(ConnectionError):
             caller.sendall(frame({"version": 1, "type": "signal", "body": {"signal": 15}}))
             assert caller.recv(1) == b""
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert job.wait() == 0
-
-
-def test_the_metrics_endpoint(lab):
-    server = lab.serve("rendezvous")
-    assert server.get("/healthz") == (200, "ok\n")
-    assert [
-        server.get("/")[0],
-        server.get("/metrics", "DELETE")[0],
-        server.get("/" + "x" * 9000)[0],
-    ] == [404, 405, 400]
-    for line in server.get("/metrics")[1].splitlines():
-        assert re.fullmatch(
-            r"# HELP \w+ .+|# TYPE \w+ (gauge|counter)|\w+(\{\w+=\"\w+\"\})? \d+", line
-        )

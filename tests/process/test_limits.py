@@ -1,7 +1,6 @@
 """Input beyond a limit is refused before it takes memory."""
 
 import contextlib
-import json
 import socket
 import struct
 from itertools import chain, repeat
@@ -10,7 +9,8 @@ import pytest
 
 from harness import idx
 from harness.paths import DDPRUN, IS_SANITIZED
-from harness.processes import PATIENCE
+from harness.processes import PATIENCE, UNTIL_GO
+from harness.wire import GET, GREETING, MULTI_GET, MULTI_SET, SET, WAIT, frame, message, sized
 
 SEVERAL = ["--nnodes", 2]
 MIB = 1 << 20
@@ -58,21 +58,9 @@ def test_files(ddprun, flag, text, refusal):
     assert refusal in ddprun.run(*words, prefix=capped(), exit_code=2).stderr
 
 
-def frame(payload):
-    return b"DDPR" + struct.pack(">I", len(payload)) + payload
-
-
-def message(kind, body):
-    document = {"version": 1, "job": "none", "attempt": 0, "type": kind, "body": body}
-    return frame(json.dumps(document, separators=",:").encode())
-
-
-GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
-
-
 def check_refusal(ddprun, pieces, refusal, mebibytes=256):
     """The job says why it drops the sender, and goes on."""
-    worker = "echo port $MASTER_PORT; until [ -e go ]; do sleep 0.02; done"
+    worker = f"echo port $MASTER_PORT; {UNTIL_GO}"
     job = ddprun.job("sh", "-c", worker, workers=1, prefix=capped(mebibytes))
     address = ("127.0.0.1", int(*job[0].wait_for(r"^port (\d+)")))
     with socket.create_connection(address, PATIENCE) as client:
@@ -80,7 +68,7 @@ def check_refusal(ddprun, pieces, refusal, mebibytes=256):
             for piece in pieces:
                 client.sendall(piece)
         job[0].wait_for(refusal)
-    (ddprun.directory / "go").touch()
+    ddprun.go()
     assert [node.wait() for node in job.nodes] == [0, 0]
 
 
@@ -90,9 +78,9 @@ def check_refusal(ddprun, pieces, refusal, mebibytes=256):
         (b"DDPR\x7f\xff\xff\xff", "over the limit of 1048576"),
         (frame(b"[" * MIB), "nested over 16 deep"),
         (message("evidence", {"workers": [{}] * 340_000}), "list is too long"),
-        (GREETING + struct.pack("=BQ", 3, 8193), "over the limit of 8192"),
-        (GREETING + struct.pack("=BQQ", 1, 0, 8 * MIB + 1), "over the limit of 8388608"),
-        (GREETING + struct.pack("=BQ", 6, 131_073), "over the limit of 131072"),
+        (GREETING + struct.pack("=BQ", GET, 8193), "over the limit of 8192"),
+        (GREETING + struct.pack("=BQQ", SET, 0, 8 * MIB + 1), "over the limit of 8388608"),
+        (GREETING + struct.pack("=BQ", WAIT, 131_073), "over the limit of 131072"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -100,26 +88,22 @@ def test_messages(ddprun, data, refusal):
     check_refusal(ddprun, [data], refusal)
 
 
-def sized(text):
-    return struct.pack("=Q", len(text)) + text
-
-
 def test_a_store_request_that_is_too_large(ddprun):
     pairs = repeat(sized(b"key") + sized(bytes(8 * MIB)), 99)
-    multi_set = chain([GREETING, struct.pack("=BQ", 11, 99)], pairs)
+    multi_set = chain([GREETING, struct.pack("=BQ", MULTI_SET, 99)], pairs)
     check_refusal(ddprun, multi_set, "a request is over the limit of 67108864")
 
 
 def test_a_store_reply_that_is_too_large(ddprun):
-    put = b"\x01" + sized(b"key") + sized(bytes(8 * MIB))
-    multi_get = struct.pack("=BQ", 10, 999) + sized(b"key") * 999
+    put = bytes([SET]) + sized(b"key") + sized(bytes(8 * MIB))
+    multi_get = struct.pack("=BQ", MULTI_GET, 999) + sized(b"key") * 999
     check_refusal(ddprun, [GREETING, put, multi_get], "a reply is over the limit of 67108864")
 
 
 @pytest.mark.slow
 def test_a_full_store(ddprun):
     value = sized(bytes(8 * MIB))
-    puts = (b"\x01" + sized(b"%d" % key) + value for key in range(999))
+    puts = (bytes([SET]) + sized(b"%d" % key) + value for key in range(999))
     check_refusal(ddprun, chain([GREETING], puts), "store is full at 1073741824", mebibytes=1280)
 
 

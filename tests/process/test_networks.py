@@ -2,11 +2,10 @@
 
 import pytest
 
-from harness.paths import WORKERS
+from harness.paths import SHOW, WORKERS
 from harness.processes import Job
 
 ALL_REDUCE = WORKERS / "all_reduce.py"
-SHOW = WORKERS / "show_environment.py"
 GPUS = {"CUDA_VISIBLE_DEVICES": "0,1"}
 
 

@@ -54,10 +54,10 @@ def test_one_destination_keeps_the_order_of_stdout_and_stderr(ddprun):
 
 
 @pytest.mark.parametrize("text", ["no line end yet", "\r50%"])
-def test_an_unfinished_line_is_shown_while_its_rank_waits(ddprun, tmp_path, text):
+def test_an_unfinished_line_is_shown_while_its_rank_waits(ddprun, text):
     node = ddprun.start("sh", "-c", 'printf %s "$0"; until [ -e go ]; do sleep 0.02; done', text)
     node.wait_for(text)
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert node.wait() == 0
     assert node.stdout == text
 

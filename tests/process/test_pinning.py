@@ -3,9 +3,7 @@
 import pytest
 
 from harness.gpus import UUIDS, machine
-from harness.paths import WORKERS
-
-SHOW = WORKERS / "show_environment.py"
+from harness.paths import SHOW
 
 
 def pins(node):

@@ -4,20 +4,13 @@ import json
 import random
 import signal
 import socket
-import struct
 import threading
 
 import pytest
 
-from harness.paths import WORKERS
-from harness.processes import Job, free_port, wait_until
-
-SHOW = WORKERS / "show_environment.py"
-
-
-def frame(document):
-    payload = json.dumps(document).encode()
-    return b"DDPR" + struct.pack(">I", len(payload)) + payload
+from harness.paths import SHOW
+from harness.processes import UNTIL_GO, Job, free_port, wait_until
+from harness.wire import frame, message
 
 
 def node_starter(ddprun, *common, nodes=2, program=("true",)):
@@ -197,17 +190,15 @@ def test_a_server_that_is_not_ours(ddprun, reply, message):
     assert message in node.verdict
 
 
-def test_one_node_too_many_is_refused_and_the_job_goes_on(ddprun, tmp_path):
-    start = node_starter(
-        ddprun, program=["sh", "-c", "echo up; until [ -e go ]; do sleep 0.02; done"]
-    )
+def test_one_node_too_many_is_refused_and_the_job_goes_on(ddprun):
+    start = node_starter(ddprun, program=["sh", "-c", f"echo up; {UNTIL_GO}"])
     job = Job([start(), start()])
     job[0].wait_for("^up")
     extra = start()
     assert extra.wait() == 125
     assert "is one node too many" in extra.verdict
     job[0].wait_for("refused a node")
-    (tmp_path / "go").touch()
+    ddprun.go()
     job.agreed(0)
 
 
@@ -236,9 +227,7 @@ JUNK = {
     b"DDPR\xff\xff\xff\xff": "a frame of 4294967295 bytes is over the limit",
     b"DDPR\0\0\0\x03{{{": "does not hold a valid message",
     b"DDPR\0\x08\0\0" + b"[" * (8 << 16): "nested over 16 deep",
-    frame(
-        {"version": 1, "type": "join", "job": "none", "attempt": 0, "body": {"workers": -1}}
-    ): "out of range",
+    message("join", {"workers": -1}): "out of range",
 }
 
 
@@ -255,9 +244,7 @@ def send_and_wait_for_close(port, junk):
 
 @pytest.mark.parametrize("running", [False, True])
 def test_junk_on_the_port_gets_one_message_each_and_does_no_harm(ddprun, tmp_path, running):
-    start = node_starter(
-        ddprun, program=["sh", "-c", "touch up; until [ -e go ]; do sleep 0.02; done"]
-    )
+    start = node_starter(ddprun, program=["sh", "-c", f"touch up; {UNTIL_GO}"])
     nodes = [start("--node-rank", 0)]
     nodes[0].wait_for("waiting for")
     if running:
@@ -275,6 +262,6 @@ def test_junk_on_the_port_gets_one_message_each_and_does_no_harm(ddprun, tmp_pat
             send_and_wait_for_close(start.port, first_byte + noise.randbytes(300))
         if not running:
             nodes.append(start("--node-rank", 1))
-        (tmp_path / "go").touch()
+        ddprun.go()
         Job(nodes).agreed(0)
     assert nodes[0].stderr.count("dropped a connection") == len(JUNK)

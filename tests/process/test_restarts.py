@@ -125,7 +125,7 @@ def test_immediate_failures_back_off_and_the_pause_can_be_interrupted(ddprun):
     assert pauses[:4] == ["", "0.5s", "1s", "2s"]
 
 
-def test_a_lost_node_is_waited_for(ddprun, tmp_path):
+def test_a_lost_node_is_waited_for(ddprun):
     flags = ["--nnodes", 2, "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--max-restarts", 1]
     first, second = (ddprun.start(*flags, "--node-rank", rank, *WORKER) for rank in (0, 1))
     one_each(0, first, second)
@@ -133,12 +133,12 @@ def test_a_lost_node_is_waited_for(ddprun, tmp_path):
     first.wait_for("the job needs 2 nodes, and has 1; waiting up to 10m")
     third = ddprun.start(*flags, "--node-rank", 1, *WORKER)
     assert [(each.rank, each.restarts) for each in one_each(1, first, third)] == [(0, 1), (1, 1)]
-    (tmp_path / "go").touch()
+    ddprun.go()
     report = Job([first, third]).agreed(0)
     assert report["earlier_attempts"][0]["cause"]["kind"] == "node_lost"
 
 
-def test_a_node_that_was_cut_off_from_the_embedded_server_rejoins(ddprun, network, tmp_path):
+def test_a_node_that_was_cut_off_from_the_embedded_server_rejoins(ddprun, network):
     hosts = network.add("gpu1", "gpu2")
     job = ddprun.job("--max-restarts", 1, "--node-timeout", 2, *WORKER, hosts=hosts, workers=1)
     old = one_each(0, *job.nodes)
@@ -148,7 +148,7 @@ def test_a_node_that_was_cut_off_from_the_embedded_server_rejoins(ddprun, networ
     hosts[1].filter_input()
     one_each(1, *job.nodes)
     assert all(has_exited(worker.pid, 0) for worker in old)
-    (tmp_path / "go").touch()
+    ddprun.go()
     job.agreed(0)
 
 

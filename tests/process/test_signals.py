@@ -20,7 +20,7 @@ while not os.path.exists("go"):
 
 
 @pytest.mark.parametrize("receivers", [[0], [1], [0, 1]])
-def test_usr1_and_usr2_reach_each_handler_once_and_the_job_goes_on(ddprun, tmp_path, receivers):
+def test_usr1_and_usr2_reach_each_handler_once_and_the_job_goes_on(ddprun, receivers):
     script = ddprun.script("counting.py", COUNTING)
     job = ddprun.job("sh", "-c", '"$PYTHON_EXEC" "$0"; exit', script)
     job.ready(2)
@@ -29,7 +29,7 @@ def test_usr1_and_usr2_reach_each_handler_once_and_the_job_goes_on(ddprun, tmp_p
             job[receiver].signal(number)
         job[0].wait_for(line, 2)
         job[1].wait_for(line)
-    (tmp_path / "go").touch()
+    ddprun.go()
     job.agreed(0)
     assert [node.stdout.count("got") for node in job.nodes] == [4, 2]
     assert "SIGUSR1 was not sent to rank 3" in job[1].stderr
@@ -44,11 +44,11 @@ def test_a_signal_in_signals_to_handle_is_forwarded_and_ends_the_job(ddprun):
     assert all("got 1 0" in node.stdout for node in job.nodes)
 
 
-def test_nohup_is_honoured(ddprun, tmp_path):
+def test_nohup_is_honoured(ddprun):
     job = ddprun.job(ddprun.script("counting.py", COUNTING), workers=1, prefix=["nohup"])
     job.ready(1)
     job[0].signal(signal.SIGHUP)
     job[0].signal(signal.SIGUSR1)
     job[1].wait_for("got 1 0")
-    (tmp_path / "go").touch()
+    ddprun.go()
     job.agreed(0)

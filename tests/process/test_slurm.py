@@ -9,11 +9,10 @@ import signal
 import pytest
 
 from harness.attempts import WORKER
-from harness.paths import BUILT_WORKERS, DDPRUN, ROOT, WORKERS
-from harness.processes import children_of, wait_until
+from harness.paths import BUILT_WORKERS, COUNTER, DDPRUN, ROOT, WORKERS
+from harness.processes import UNTIL_GO, children_of, json_lines, wait_until
 
-SHOW = f"--label never {WORKERS / 'show_placement.py'}"
-COUNTER = WORKERS / "signal_counter.py"
+PLACEMENT = f"--label never {WORKERS / 'show_placement.py'}"
 FOUR_A_NODE = "-N2 --gres=gpu:4"
 LAYOUTS = {
     "a task a node": (FOUR_A_NODE, [4, 4]),
@@ -75,13 +74,8 @@ def on_login(ddprun, cluster):
     )
 
 
-def workers_in(output):
-    rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    return sorted(rows, key=lambda row: int(row["RANK"]))
-
-
 def check_workers(output, per_node, has_gpus=True):
-    rows = workers_in(output)
+    rows = json_lines(output)
     places = [(node, local) for node, count in enumerate(per_node) for local in range(count)]
     assert [(int(row["GROUP_RANK"]), int(row["LOCAL_RANK"])) for row in rows] == places, output
     for row, (node, local) in zip(rows, places):
@@ -97,7 +91,7 @@ def check_workers(output, per_node, has_gpus=True):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_layout_gives_one_worker_a_gpu(sbatch, layout, start):
     options, per_node = LAYOUTS[layout]
-    job = sbatch(options, f"{start} {SHOW}")
+    job = sbatch(options, f"{start} {PLACEMENT}")
     assert job.wait() == 0, job
     rows = check_workers(job.output, per_node, "gpu" in options)
     job.check_one_verdict("job succeeded")
@@ -137,7 +131,7 @@ def test_a_real_job_needs_no_slurm_tools_and_no_dns(sbatch):
         "-N2", f"srun {bare} $(command -v ddprun) --label never {WORKERS / 'all_reduce.py'}"
     )
     assert job.wait() == 0, job
-    assert [row["total"] for row in workers_in(job.output)] == [3, 3]
+    assert [row["total"] for row in json_lines(job.output)] == [3, 3]
 
 
 @pytest.mark.parametrize(
@@ -152,18 +146,18 @@ def test_a_real_job_needs_no_slurm_tools_and_no_dns(sbatch):
     ],
 )
 def test_from_the_login_host(on_login, line):
-    shell = on_login(f"{line} {SHOW}")
+    shell = on_login(f"{line} {PLACEMENT}")
     assert shell.wait() == 0, shell
     check_workers(shell.stdout, [4, 4])
 
 
 def test_a_heterogeneous_job_is_given_the_line_that_works(on_login):
     allocation = "salloc -N1 --gres=gpu:1 : -N1 --gres=gpu:2"
-    refused = on_login(f"{allocation} ddprun {SHOW}")
+    refused = on_login(f"{allocation} ddprun {PLACEMENT}")
     assert refused.wait() == 2, refused
-    shell = on_login(f"{allocation} {re.search('srun .* ddprun', refused.stderr)[0]} {SHOW}")
+    shell = on_login(f"{allocation} {re.search('srun .* ddprun', refused.stderr)[0]} {PLACEMENT}")
     assert shell.wait() == 0, shell
-    assert [row["LOCAL_RANK"] for row in workers_in(shell.stdout)] == ["0", "0", "1"]
+    assert [row["LOCAL_RANK"] for row in json_lines(shell.stdout)] == ["0", "0", "1"]
 
 
 def test_a_stop_while_the_job_is_queued(on_login):
@@ -175,14 +169,14 @@ def test_a_stop_while_the_job_is_queued(on_login):
 
 
 def test_a_shell_that_srun_started_is_no_task(on_login, tmp_path):
-    (tmp_path / "inner").write_text(f"ddprun {SHOW} > out 2>&1\n")
+    (tmp_path / "inner").write_text(f"ddprun {PLACEMENT} > out 2>&1\n")
     command = f"srun {FOUR_A_NODE} --pty bash -c 'test -t 0 || exit 0; bash inner; exit'"
     assert on_login(f"script -qec {shlex.quote(command)} /dev/null").wait() == 0
     check_workers((tmp_path / "out").read_text(), [4, 4])
 
 
 def test_a_batch_script_submitted_from_a_step_is_no_task(cluster, on_login, tmp_path):
-    wrap = shlex.quote(f"ddprun {SHOW}")
+    wrap = shlex.quote(f"ddprun {PLACEMENT}")
     assert on_login(f"srun -N1 sbatch {FOUR_A_NODE} -o out --wrap {wrap}").wait() == 0
     out = tmp_path / "out"
     wait_until(lambda: out.exists() and "ddprun: job" in out.read_text(), "the job")
@@ -210,7 +204,7 @@ def test_the_example(sbatch):
     ],
 )
 def test_fewer_than_were_allocated_and_torchruns_flags(sbatch, body, per_node):
-    job = sbatch("-N3 --gres=gpu:4", f"{body} {SHOW}")
+    job = sbatch("-N3 --gres=gpu:4", f"{body} {PLACEMENT}")
     assert job.wait() == 0, job
     rows = check_workers(job.output, per_node)
     assert ("SLURM_STEP_ID" in rows[0]) == (len(per_node) > 1)
@@ -275,9 +269,9 @@ def test_derived_ports_may_be_taken_even_by_another_job(sbatch, ddprun):
     task = ddprun.script(
         "task.sh",
         f"""#!/bin/bash
-        [ $SLURM_NODEID = 0 ] || exec ddprun {SHOW}
+        [ $SLURM_NODEID = 0 ] || exec ddprun {PLACEMENT}
         port=$(ddprun --dry-run true | sed -n 's/.*node1:\\([0-9]*\\).*/\\1/p')
-        $PYTHON_EXEC {holder} $port ddprun {SHOW} $PATH""",
+        $PYTHON_EXEC {holder} $port ddprun {PLACEMENT} $PATH""",
     )
     job = sbatch("-N2", f"srun {task}")
     assert job.wait() == 0, job
@@ -285,7 +279,7 @@ def test_derived_ports_may_be_taken_even_by_another_job(sbatch, ddprun):
 
 
 def test_steps_and_jobs_share_nodes(sbatch, tmp_path):
-    meet = "sh -c 'touch up-$TORCHELASTIC_RUN_ID-$RANK; until [ -e go ]; do sleep 0.05; done'"
+    meet = f"sh -c 'touch up-$TORCHELASTIC_RUN_ID-$RANK; {UNTIL_GO}'"
     body = f"srun --overlap ddprun {meet} & srun --overlap ddprun {meet} && wait $!"
     jobs = [sbatch("-N2 -w node[1-2]", body) for _ in range(2)]
     wait_until(lambda: len(list(tmp_path.glob("up-*"))) == 8, jobs)
@@ -311,7 +305,8 @@ def test_the_second_node_gives_the_verdict_when_the_first_is_lost(sbatch, cluste
     )
     job.wait_for("] agent", 3)
     cluster.signal(re.search(r"agent 0 (\d+)", job.output)[1], signal.SIGKILL)
-    assert job.wait() != 0
+    # srun's code is the highest of its tasks'.
+    assert job.wait() == 128 + signal.SIGKILL, job
     job.check_one_verdict(r"node 0 \(node1\) was lost")
     assert "node3 gave up: node 0 (node1)" in job.output
 
@@ -429,7 +424,7 @@ def test_a_spare_node_takes_the_place_of_a_lost_one(ddprun, cluster, tmp_path, s
     pid = re.search(r"attempt 0: 1 2 0 (\d+)", job.output)[1]
     cluster.signal(cluster.agent_of(pid), signal.SIGKILL)
     wait_until(lambda: len(re.findall(r"attempt 1: \d 2 1", job.output)) == 2, job)
-    (tmp_path / "go").touch()
+    ddprun.go()
     wait_until(lambda: "job succeeded" in job.output, job)
     assert json.loads((tmp_path / "report.json").read_text())["attempts"] == 2
     assert job.output.count("attempt 0 failed") == 1

@@ -10,11 +10,8 @@ from pathlib import Path
 import pytest
 
 from harness.attempts import WORKER, workers_in
-from harness.paths import DDPRUN, WORKERS
+from harness.paths import COUNTER, DDPRUN, SHOW, WORKERS
 from harness.processes import children_of, wait_until
-
-SHOW = WORKERS / "show_environment.py"
-COUNTER = WORKERS / "signal_counter.py"
 
 
 @pytest.fixture
@@ -78,7 +75,7 @@ def test_directory_arguments_and_environment_arrive_as_data(start, tmp_path):
 
 
 def test_the_secret_is_in_no_command_line_or_environment_and_keeps_others_out(
-    start, ddprun, cluster, tmp_path
+    start, ddprun, cluster
 ):
     job = start("--hosts", "node1,node2", "--master-port", 29555, "--rdzv-id", "j", COUNTER)
     job.wait_for("ready", 2)
@@ -93,7 +90,7 @@ def test_the_secret_is_in_no_command_line_or_environment_and_keeps_others_out(
     stranger = start(*flags, "true", on=cluster.nodes[2])
     assert stranger.wait() == 125
     assert "admits only nodes that hold its key" in stranger.verdict
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert job.wait() == 0
 
 

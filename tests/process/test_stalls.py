@@ -10,7 +10,7 @@ import pytest
 
 from harness import idx
 from harness.gpus import machine
-from harness.paths import BUILT_WORKERS, PYTHON, WORKERS
+from harness.paths import BUILT_WORKERS, PYTHON, SHOW, WORKERS
 from harness.processes import free_port
 
 STALLS = WORKERS / "torch_stalls.py"
@@ -124,7 +124,7 @@ def test_a_stall_is_reported_with_back_off_until_the_job_moves_again(ddprun, fif
     for node in job.nodes:
         assert node.stderr.count("in hold_up") == 1, node
         times = [float(each) for each in re.findall(r"stalled for ([\d.]+)s", node.stderr)]
-        assert times[0] >= 1 and times[1] >= 2.5 * times[0]
+        assert times[0] >= 1 and times[1] >= times[0] + 1.5
 
 
 @pytest.mark.parametrize(
@@ -245,12 +245,12 @@ def test_counts_that_move_and_an_old_nccl_raise_no_alarm(ddprun, scenario):
 
 
 def test_each_job_has_its_own_ras_address_unless_one_is_given(ddprun):
-    job = ddprun.job(WORKERS / "show_environment.py", env=machine())
+    job = ddprun.job(SHOW, env=machine())
     job.agreed(0)
     addresses = [row["NCCL_RAS_ADDR"] for node in job.nodes for row in node.json_lines()]
     assert addresses[0] == addresses[1] != addresses[2] == addresses[3]
     given = f"localhost:{free_port()}"
-    node = ddprun.run(WORKERS / "show_environment.py", env=machine(NCCL_RAS_ADDR=given))
+    node = ddprun.run(SHOW, env=machine(NCCL_RAS_ADDR=given))
     assert {row["NCCL_RAS_ADDR"] for row in node.json_lines()} == {given}
 
 

@@ -22,14 +22,14 @@ def job_on(ddprun, address, job_id, *flags, program=("sh", "-c", WAITER), prefix
     )
 
 
-def test_many_jobs_at_once_and_none_stays_in_memory(ddprun, lab, tmp_path):
+def test_many_jobs_at_once_and_none_stays_in_memory(ddprun, lab):
     server = lab.serve("rendezvous", "--key-file", lab.key)
     jobs = [job_on(ddprun, server.address, f'job "{n}"', "--key-file", lab.key) for n in range(6)]
     pids = [job.ready(1) for job in jobs]
     assert server.metric("ddprun_rendezvous_jobs") == 6
     os.kill(pids[2][1], signal.SIGKILL)
     jobs.pop(2).agreed(137, rank=1)
-    (tmp_path / "go").touch()
+    ddprun.go()
     for job in jobs:
         job.agreed(0)
     job_on(
@@ -89,7 +89,7 @@ def test_a_job_can_end_while_it_is_away(ddprun, lab, tmp_path):
     (tmp_path / "fail1").touch()
     assert job[1].wait() == 7
     assert "this verdict covers only" in job[1].stderr and job[1].report["cause"]["rank"] == 1
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert job[0].wait() == 0
 
 
@@ -102,7 +102,7 @@ def test_a_node_that_finished_meanwhile_is_not_taken_for_lost(ddprun, lab, tmp_p
     assert job[1].wait() == 0
     server.start()
     job[0].wait_for("node 1 did not come back")
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert job[0].wait() == 0
 
 

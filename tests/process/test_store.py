@@ -12,7 +12,8 @@ import struct
 import pytest
 
 from harness.paths import PYTHON, WORKERS
-from harness.processes import PATIENCE, Job, free_port
+from harness.processes import PATIENCE, UNTIL_GO, Job, free_port
+from harness.wire import GET, GREETING, PING
 
 TORCH = {"PYTHON_EXEC": os.environ.get("DDPRUN_TEST_PYTHON", PYTHON)}
 
@@ -58,21 +59,21 @@ def test_with_store_worker_a_program_can_bind_master_port(ddprun):
 
 @pytest.mark.parametrize(
     ("request_bytes", "message"),
-    [(b"\x63", "opcode 99 is unknown"), (b"\x03" + struct.pack("=Q", 2**60), "over the limit")],
+    [(b"\x63", "opcode 99 is unknown"), (struct.pack("=BQ", GET, 2**60), "over the limit")],
 )
-def test_a_request_that_cannot_be_served_is_explained(ddprun, tmp_path, request_bytes, message):
-    node = ddprun.start("sh", "-c", "echo port $MASTER_PORT; until [ -e go ]; do sleep 0.02; done")
+def test_a_request_that_cannot_be_served_is_explained(ddprun, request_bytes, message):
+    node = ddprun.start("sh", "-c", f"echo port $MASTER_PORT; {UNTIL_GO}")
     with socket.create_connection(("127.0.0.1", int(*node.wait_for(r"^port (\d+)")))) as client:
-        client.sendall(b"\x00" + struct.pack("=I", 0x3C85F7CE) + request_bytes)
+        client.sendall(GREETING + request_bytes)
         assert client.recv(1) == b""
     node.wait_for(f"{message}.*--store worker")
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert node.wait() == 0
 
 
-def test_a_crowd_that_arrives_at_once_is_all_served(ddprun, tmp_path):
+def test_a_crowd_that_arrives_at_once_is_all_served(ddprun):
     """There are more of them than connections that may be silent, which is half the limit."""
-    worker = "echo port $MASTER_PORT; until [ -e go ]; do sleep 0.02; done"
+    worker = f"echo port $MASTER_PORT; {UNTIL_GO}"
     node = ddprun.start("sh", "-c", worker, prefix=["prlimit", "--nofile=400"])
     address = ("127.0.0.1", int(*node.wait_for(r"^port (\d+)")))
     with contextlib.ExitStack() as stack:
@@ -81,8 +82,8 @@ def test_a_crowd_that_arrives_at_once_is_all_served(ddprun, tmp_path):
             stack.enter_context(socket.create_connection(address, PATIENCE)) for _ in range(300)
         ]
         for client in clients:
-            client.sendall(struct.pack("=BIB", 0, 0x3C85F7CE, 13) + b"ping")
+            client.sendall(GREETING + bytes([PING]) + b"ping")
         node.signal(signal.SIGCONT)
         assert [client.recv(4) for client in clients] == [b"ping"] * 300
-    (tmp_path / "go").touch()
+    ddprun.go()
     assert node.wait() == 0

@@ -3,12 +3,13 @@
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from harness import cgroups
 from harness.paths import PYTHON
-from harness.processes import wait_for_exit, wait_until
+from harness.processes import children_of, wait_for_exit, wait_until
 
 CHECKPOINTING = """
 import os, signal, subprocess, sys, time
@@ -75,13 +76,19 @@ def test_the_grace_is_held_for_the_training_process_when_its_wrapper_is_gone(ddp
     assert "helper says intact" in job[0].stdout
 
 
+def is_asleep(shell):
+    return [Path(f"/proc/{pid}/comm").read_text() for pid in children_of(shell)] == ["sleep\n"]
+
+
 def test_a_script_that_is_the_worker_itself_runs_its_trap(ddprun):
     job = ddprun.job(
         "bash",
         "-c",
         'trap "echo trapped; exit" TERM; echo "ready $RANK ${$}"; while :; do sleep 600; done',
     )
-    job.ready(2)
+    # Bash runs its trap only when the command that it waits for has ended.
+    for pid in job.ready(2).values():
+        wait_until(lambda pid=pid: is_asleep(pid), "the shell to start its sleep")
     job[0].signal(signal.SIGTERM)
     job.agreed(143)
     assert [node.stdout.count("trapped") for node in job.nodes] == [2, 2]
@@ -153,24 +160,12 @@ def test_nothing_else_is_swept(ddprun, kill_keeper):
 def test_a_process_that_cannot_be_killed_is_named(ddprun, need):
     freezer = cgroups.own_cgroup("freezer")
     need(freezer, "needs root and the cgroup v1 freezer, which holds off even SIGKILL")
-    with cgroups.child_of(freezer) as group:
-        job = ddprun.job(
-            "--teardown-timeout",
-            0.2,
-            "sh",
-            "-c",
-            'echo "ready $RANK ${$}"; exec sleep 600',
-            workers=1,
-        )
-        pids = job.ready(1)
-        (group / "cgroup.procs").write_text(str(pids[1]))
-        try:
-            (group / "freezer.state").write_text("FROZEN")
-            wait_until(lambda: (group / "freezer.state").read_text() == "FROZEN\n", "the freeze")
-            os.kill(pids[0], signal.SIGKILL)
-            job.agreed(137, rank=0)
-        finally:
-            (group / "freezer.state").write_text("THAWED")
+    worker = 'echo "ready $RANK ${$}"; exec sleep 600'
+    job = ddprun.job("--teardown-timeout", 0.2, "sh", "-c", worker, workers=1)
+    pids = job.ready(1)
+    with cgroups.frozen(freezer, pids[1]):
+        os.kill(pids[0], signal.SIGKILL)
+        job.agreed(137, rank=0)
     assert f"pid {pids[1]} (" in job[1].wait_for(".* could not be killed within 5s")[0]
 
 

@@ -55,8 +55,8 @@ def test_breakpoint_works(ddprun):
     )
     with Terminal(ddprun, [DDPRUN, "--nproc-per-node", 2, script]) as terminal:
         terminal.wait_for("(Pdb)")
-        terminal.type("p answer * 7", "Enter")
-        terminal.wait_for("42")
+        terminal.type("p f'answer={answer * 7}'", "Enter")
+        terminal.wait_for("answer=42")
         terminal.type("c", "Enter")
         terminal.wait_for("exit code 0")
         assert sum(line.endswith("went on") for line in terminal.lines()) == 2
@@ -85,7 +85,7 @@ def test_workers_follow_the_windows_size(ddprun, pause):
         terminal.wait_for("[0] 50 96")
         terminal.tmux("resize-window", "-x", 120, "-y", 40)
         terminal.wait_for("[0] 40 116")
-        (ddprun.directory / "go").touch()
+        ddprun.go()
         terminal.wait_for("exit code 0")
 
 

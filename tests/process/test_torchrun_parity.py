@@ -6,17 +6,16 @@ import subprocess
 
 import pytest
 
-from harness.paths import DDPRUN, PYTHON, TORCHRUN, WORKERS
+from harness.paths import DDPRUN, PYTHON, SHOW, TORCHRUN, WORKERS
 from harness.processes import free_port
 
-SHOW = WORKERS / "show_environment.py"
 TWO = "--nnodes=2 --master_port PORT --master_addr 127.0.0.1"
 
 
-def run_both(ddprun, lines, env=None, peer=TORCHRUN):
+def run_both(ddprun, lines, env=None):
     """Returns the nodes under torchrun, and then under ddprun."""
     both = []
-    for launcher in (peer, [DDPRUN]):
+    for launcher in (TORCHRUN, [DDPRUN]):
         words = {"PORT": str(free_port()), "SHOW": str(SHOW), "PYTHON": str(PYTHON)}
         words["LOGS"] = f"logs{len(both)}"
 
@@ -171,8 +170,13 @@ def test_every_flag_of_torchrun_is_known():
     flags = subprocess.check_output([PYTHON, "-c", listing], text=True).split()
     assert len(flags) > 40
     for flag in flags:
-        answer = subprocess.run([DDPRUN, flag], capture_output=True, text=True).stderr
-        assert re.match(r"ddprun: (\S+ needs a value|no program was given)|$", answer), flag
+        answer = subprocess.run([DDPRUN, flag], capture_output=True, text=True)
+        if flag in ("-h", "--help"):
+            assert answer.returncode == 0 and "--nproc-per-node" in answer.stdout
+        else:
+            assert re.match(r"ddprun: (\S+ needs a value|no program was given)", answer.stderr), (
+                flag
+            )
 
 
 @pytest.mark.parametrize("framework", ["ddp", "lightning", "accelerate"])

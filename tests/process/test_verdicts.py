@@ -6,9 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from harness.processes import children_of
+from harness.processes import UNTIL_GO, children_of, wait_for_exit
 
 IDLE = 'echo "ready $RANK ${$}"; exec sleep 600'
+# The ranks meet first, since on busy cores some start after others have been judged.
+ALL_RAISE = """
+import glob, os, time
+open(f"up.{os.environ['RANK']}", "w").close()
+while len(glob.glob("up.*")) < 8:
+    time.sleep(0.005)
+raise ValueError(f"no shard for rank {os.environ['RANK']}")
+"""
 
 
 def on_rank(rank, action):
@@ -62,10 +70,7 @@ def test_workers_text_is_bounded_and_clean(ddprun):
 
 
 def test_the_same_error_on_every_rank_is_said_once(ddprun):
-    script = ddprun.script(
-        "bad.py", "import os\nraise ValueError(f'no shard for rank {os.environ[\"RANK\"]}')\n"
-    )
-    job = ddprun.job(script, workers=4)
+    job = ddprun.job(ddprun.script("bad.py", ALL_RAISE), workers=4)
     report = job.agreed(1, kind="exception", ranks="0-7")
     assert "each of ranks 0-7 raised an exception" in job[0].verdict
     assert job[0].verdict.count("ValueError: no shard") == 1
@@ -80,6 +85,8 @@ def test_two_independent_faults_are_both_reported(ddprun):
         node.signal(signal.SIGSTOP)
     os.kill(pids[0], signal.SIGSEGV)
     os.kill(pids[3], signal.SIGKILL)
+    for rank in (0, 3):
+        wait_for_exit(pids[rank])
     for node in job.nodes:
         node.signal(signal.SIGCONT)
     report = job.agreed(job[0].wait())
@@ -90,11 +97,11 @@ def test_two_independent_faults_are_both_reported(ddprun):
     assert "ddprun: also: rank" in job[0].verdict
 
 
-def test_a_rank_that_finishes_first_is_no_failure(ddprun, tmp_path):
-    wait = "[ $RANK -lt 3 ] || until [ -e go ]; do sleep 0.02; done"
+def test_a_rank_that_finishes_first_is_no_failure(ddprun):
+    wait = f"[ $RANK -lt 3 ] || {UNTIL_GO}"
     job = ddprun.job("--stall-warn", 0.3, "sh", "-c", wait)
     job[0].wait_for("ranks 0-2 finished, but rank 3 is still running")
-    (tmp_path / "go").touch()
+    ddprun.go()
     job.agreed(0)
 
 
