@@ -120,16 +120,18 @@ class Cluster(Network):
             self._serve(node, "slurmd", "-D")
         self.wait_until_idle()
 
-    def slurm(self, *command):
+    def try_slurm(self, *command):
         words = [*self.login.enter, "env", "-i", "PATH=/usr/bin", *map(str, command)]
-        return subprocess.run(words, capture_output=True, text=True).stdout.strip()
+        return subprocess.run(words, capture_output=True, text=True)
+
+    def slurm(self, *command):
+        done = self.try_slurm(*command)
+        assert done.returncode == 0, done
+        return done.stdout.strip()
 
     def wait_until_idle(self):
-        idle = ["idle"] * NODES
-        wait_until(
-            lambda: self.slurm("sinfo", "-hN", "-p", "all", "-o", "%t").split() == idle,
-            "idle nodes",
-        )
+        states = ["sinfo", "-hN", "-p", "all", "-o", "%t"]
+        wait_until(lambda: self.try_slurm(*states).stdout.split() == ["idle"] * NODES, "idle nodes")
 
     def launchers(self):
         """The names of ddprun's own processes, on any host."""

@@ -62,11 +62,11 @@ def cluster(running_cluster, ddprun):
     ddprun.environment["PATH"] = f"{DDPRUN.parent}:/usr/bin:/usr/sbin"
     del ddprun.environment["CUDA_VISIBLE_DEVICES"]
     yield running_cluster
-    running_cluster.slurm("scancel", "--user=root", "--state=PENDING")
+    running_cluster.try_slurm("scancel", "--user=root", "--state=PENDING")
     try:
         wait_until(lambda: not running_cluster.launchers(), "the launchers to exit")
     finally:
-        running_cluster.slurm("scancel", "--user=root")
+        running_cluster.try_slurm("scancel", "--user=root")
         running_cluster.wait_until_idle()
 
 

@@ -52,6 +52,11 @@ class Batch:
     def wait_for(self, text, count=1):
         wait_until(lambda: self.output.count(text) >= count, self)
 
+    def wait_for_all_output(self):
+        """One node's verdict can overtake another's last lines in srun."""
+        self.wait_for("ddprun: root cause")
+        self.cluster.wait_until_idle()
+
     def wait(self):
         wait_until(lambda: self.field("JobState") not in ("PENDING", "RUNNING", "COMPLETING"), self)
         assert "Sanitizer" not in self.output and "runtime error:" not in self.output, self
@@ -177,7 +182,9 @@ def test_a_shell_that_srun_started_is_no_task(on_login, tmp_path):
 
 def test_a_batch_script_submitted_from_a_step_is_no_task(cluster, on_login, tmp_path):
     wrap = shlex.quote(f"ddprun {PLACEMENT}")
-    assert on_login(f"srun -N1 sbatch {FOUR_A_NODE} -o out --wrap {wrap}").wait() == 0
+    # Left to choose, Slurm avoids the step's node for as long as the step runs.
+    submit = f"sbatch {FOUR_A_NODE} -w node1,node2 -o out --wrap {wrap}"
+    assert on_login(f"srun -N1 {submit}").wait() == 0
     out = tmp_path / "out"
     wait_until(lambda: out.exists() and "ddprun: job" in out.read_text(), "the job")
     # srun may still hold the other node's lines.
@@ -329,8 +336,10 @@ def test_slurms_own_endings_blame_no_rank_and_let_workers_save(
     wrapped = f"sh -c '$PYTHON_EXEC {COUNTER}; exit'"
     job = sbatch("-N2 --exclusive -t 10", f"{start} --nproc-per-node 2 --report r.json {wrapped}")
     job.wait_for("ready", 4)
-    cluster.slurm(*ENDINGS[ending].format(id=job.id).split())
-    job.wait_for("ddprun: root cause")
+    # Slurm refuses "now" as past if a new second begins while the request travels.
+    command = ENDINGS[ending].format(id=job.id).split()
+    wait_until(lambda: cluster.try_slurm(*command).returncode == 0, f"Slurm to take {command}")
+    job.wait_for_all_output()
     job.check_one_verdict(f"job stopped.*\n.*Slurm ended job {job.id}: it .*{ending}")
     assert job.output.count("saved") == 4, job
     # Slurm sends two by itself at a time limit and on preemption.
@@ -344,7 +353,7 @@ def test_workers_that_die_of_scancel_are_not_blamed(sbatch, cluster):
     job = sbatch("-N3 --gres=gpu:4", "srun ddprun sh -c 'echo ready; exec sleep 600'")
     job.wait_for("ready", 12)
     cluster.slurm("scancel", job.id)
-    job.wait_for("ddprun: root cause")
+    job.wait_for_all_output()
     job.check_one_verdict("it was cancelled")
 
 
