@@ -115,6 +115,13 @@ def test_a_damaged_checkpoint_is_named_and_skipped(ddprun, saved, damage, said):
     assert file_of(saved, 20).read_bytes() == whole
 
 
+def test_a_damaged_checkpoint_does_not_push_out_a_good_one(ddprun, saved):
+    ddprun.run(*TINY, "--steps", 7, "--checkpoint-every", 3)
+    file_of(saved, 7).write_bytes(b"")
+    ddprun.run(*TINY, "--steps", 9, "--checkpoint-every", 3)
+    assert names(saved) == [file_of(saved, step).name for step in (3, 6, 7, 9)]
+
+
 @pytest.mark.parametrize(
     ("change", "options", "said"),
     [

@@ -83,7 +83,7 @@ std::vector<std::int64_t> CheckpointFolder::steps() const {
   return found;
 }
 
-CheckpointFolder::Found CheckpointFolder::find() const {
+CheckpointFolder::Found CheckpointFolder::find() {
   Found found;
   for (const std::int64_t step : steps()) {
     const std::string bytes = read_whole(path_of(step));
@@ -94,6 +94,7 @@ CheckpointFolder::Found CheckpointFolder::find() const {
       if (checkpoint.metadata["step"] != std::to_string(step))
         throw Error("it holds another step than its name says");
     } catch (const Error& damage) {
+      damaged_steps_.insert(step);
       found.skipped.push_back(
           fmt::format("{} is damaged: {}", path_of(step).native(), damage.what()));
       continue;
@@ -111,7 +112,7 @@ CheckpointFolder::Found CheckpointFolder::find() const {
   return found;
 }
 
-void CheckpointFolder::save(Checkpoint checkpoint, int kept) const {
+void CheckpointFolder::save(Checkpoint checkpoint, int kept) {
   checkpoint.metadata["format_version"] = std::to_string(format_version);
   checkpoint.metadata["step"] = std::to_string(checkpoint.step);
   const fs::path unfinished = directory_ / unfinished_name;
@@ -125,8 +126,14 @@ void CheckpointFolder::save(Checkpoint checkpoint, int kept) const {
                             path.native(), error_text(error),
                             is_full ? ", so free some space and run again to resume" : ""));
   }
+  damaged_steps_.erase(checkpoint.step);
   for (const std::int64_t step : steps()) {
-    if (step <= checkpoint.step && --kept < 0) unlink(path_of(step).c_str());
+    if (step > checkpoint.step) continue;
+    if (kept == 0) {
+      unlink(path_of(step).c_str());
+    } else if (!damaged_steps_.contains(step)) {
+      --kept;
+    }
   }
 }
 

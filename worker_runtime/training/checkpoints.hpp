@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -29,11 +30,11 @@ class CheckpointFolder {
   // Creates the folder, and finds out now whether it can be written.
   void prepare() const;
 
-  Found find() const;
+  Found find();
 
   // The file appears whole or not at all, and is on the disk when this returns. Only then are all
-  // but `kept` of the checkpoints up to it deleted.
-  void save(Checkpoint checkpoint, int kept) const;
+  // but `kept` of the checkpoints up to it deleted. Those that `find` skipped do not count.
+  void save(Checkpoint checkpoint, int kept);
 
   std::filesystem::path path_of(std::int64_t step) const;
 
@@ -41,6 +42,7 @@ class CheckpointFolder {
   std::vector<std::int64_t> steps() const;  // the newest first
 
   std::filesystem::path directory_;
+  std::set<std::int64_t> damaged_steps_;
 };
 
 }  // namespace ddprun::runtime
