@@ -56,9 +56,10 @@ bool can_name_proven(const NetworkFacts& facts) {
 
 LibraryChoice refusal(const NetworkFacts& facts, std::string problem) {
   constexpr std::size_t longest_list = 200;
+  const Names choices = select(facts, facts.spans_machines ? "^=lo" : "");
   return {.problem = std::move(problem),
           .advice = fmt::format("unset it, and ddprun will choose; or name one of {}",
-                                printable(join(select(facts, ""), ", "), longest_list))};
+                                printable(join(choices, ", "), longest_list))};
 }
 
 LibraryChoice check_reach(const NetworkFacts& facts, const Names& names,

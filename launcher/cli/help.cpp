@@ -57,6 +57,7 @@ std::string short_help() {
 std::string help_of(const Subcommand& subcommand) {
   std::string text = fmt::format("Usage: ddprun {} [options] {}\n\n  {}\n\n", subcommand.name,
                                  subcommand.operand, subcommand.summary);
+  if (subcommand.starts_job()) return text + "ddprun --help lists its options.\n";
   for (const Flag& flag : subcommand.flags) text += describe(flag);
   return text;
 }

@@ -153,7 +153,8 @@ bool has_several_nodes(const CommandLine& line) {
 int run_command(CommandLine line, const std::vector<std::string>& words,
                 const std::optional<std::vector<std::string>>& srun_options) {
   if (line.is_on("help-all")) return print(full_help());
-  if (line.is_on("help")) return print(short_help());
+  if (line.is_on("help"))
+    return print(line.subcommand->name == "run" ? short_help() : help_of(*line.subcommand));
   if (line.is_on("version")) return print("ddprun " DDPRUN_VERSION "\n");
   settle_check(line);
   apply_variables(line.variables);

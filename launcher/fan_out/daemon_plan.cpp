@@ -101,10 +101,15 @@ FanOut plan_daemons(CommandLine& line, const SiteConfig& config, const Installat
                     bool detaches) {
   std::vector<Daemon> daemons = find_daemons(line, config, installation);
   const bool is_listed = line.find("hosts") != nullptr;
-  const std::string source =
-      daemons.front().in_process ? "this machine, with no daemons in a config," : "the config";
-  const protocol::NodeRange nodes = count_nodes(
-      line, daemons.size(), is_listed ? daemons.size() : 1, is_listed ? "--hosts" : source);
+  const Setting* const asked = line.find("nnodes");
+  if (daemons.front().in_process && asked != nullptr && read_node_range(*asked).min > 1) {
+    throw UsageError(fmt::format(
+        "{} is {}, but no daemons are known; name them with --hosts, or as \"daemons\" in a config",
+        asked->source, asked->value));
+  }
+  const protocol::NodeRange nodes =
+      is_listed ? count_nodes(line, daemons.size(), daemons.size(), "--hosts")
+                : count_nodes(line, daemons.size(), 1, "the config");
   const Setting& id =
       line.settings.try_emplace("rdzv-id", Setting{random_hex(4), "random"}).first->second;
   if (!is_job_name(id.value) || id.value == "none")

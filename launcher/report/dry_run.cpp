@@ -149,10 +149,10 @@ std::string dry_run_of_hosts(const CommandLine& line, const RunPlan& plan,
   table.add("SETTING", "VALUE", "FROM");
   table.add("command", shell_words(line.program), "PROGRAM");
   table.add_flag("nnodes", node_range_text(plan.agent.nodes));
-  for (std::size_t node = 0; node < hosts.size(); ++node) {
-    table.add_flag(fmt::format("node {}", node), hosts[node],
-                   line.find("hosts") != nullptr ? "hosts" : "hostfile");
-  }
+  const Setting* const list = line.find(line.find("hosts") != nullptr ? "hosts" : "hostfile");
+  for (std::size_t node = 0; node < hosts.size(); ++node)
+    table.add(fmt::format("node {}", node), hosts[node],
+              list != nullptr ? list->source : "daemons");
   table.add_the_rest();
   return table.text();
 }

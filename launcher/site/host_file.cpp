@@ -44,6 +44,12 @@ Host read_entry(std::string entry) {
   }
   const std::size_t colon = entry.rfind(':');
   if (colon != std::string::npos && (entry.find(':') == colon || entry[colon - 1] == ']')) {
+    if (parse_number<int>(entry.substr(colon + 1)) > protocol::max_workers_per_node) {
+      throw UsageError(fmt::format(
+          "'{}' gives more than {} slots; if that is a port, write port=N in a host file for ssh, "
+          "or list the daemons in a config",
+          printable(entry), protocol::max_workers_per_node));
+    }
     set_slots(host, entry.substr(colon + 1));
     entry.erase(colon);
   }

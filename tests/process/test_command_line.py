@@ -121,6 +121,11 @@ def test_help_fits_a_screen(ddprun):
     assert "--teardown-timeout SECONDS" in ddprun.run("--help-all").stdout
 
 
+@pytest.mark.parametrize("command", ["check", "submit", "ps"])
+def test_a_command_has_its_own_help(ddprun, command):
+    assert ddprun.command(command, "--help").stdout.startswith(f"Usage: ddprun {command} [options]")
+
+
 def test_dry_run_shows_the_plan_and_its_sources_and_starts_nothing(ddprun, tmp_path):
     flags = [
         "--dry-run",

@@ -329,6 +329,7 @@ def test_without_daemons_they_show_the_users_own_jobs(ddprun, lab, network):
     [
         (["submit", "--rdzv-id", "../x", "true"], "must be a name of at most 64"),
         (["submit", "--nnodes", 3, "true"], "--nnodes is 3, but the config names only 1 host"),
+        (["submit", "--config", os.devnull, "--nnodes", 2, "true"], "no daemons are known"),
         (["submit", "--node-rank", 0, "true"], "--node-rank is for one node"),
         (["status", "../../key"], "there is no job '../../key'"),
         (["logs", ""], "there is no job ''"),

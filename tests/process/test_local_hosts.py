@@ -104,6 +104,7 @@ def test_dry_run_lists_the_hosts_and_contacts_none(ddprun):
         (["--hosts=-l@a"], "'-l' is not a user's name"),
         (["--hosts", "a;b"], "a host must be"),
         (["--hosts", ""], "no host is named"),
+        (["--hosts", "a:29600"], "if that is a port, write port=N"),
         (["--hosts", "a[2-1]"], "not a rising range"),
         (["--hosts", "a,b", "--nnodes", 3], "--nnodes is 3, but --hosts names only 2 hosts"),
         (["--hosts", "a", "--node-rank", 0], "--node-rank is for one node"),

@@ -117,7 +117,7 @@ def test_the_users_values_and_an_nccl_conf_stand(ddprun, hosts, tmp_path):
 def test_a_wrong_interface_is_named_before_any_worker_starts(ddprun, hosts, env, message):
     job = ddprun.job("echo", "started", hosts=hosts, env=env)
     assert message in job.agreed(2, kind="spawn")["cause"]["summary"]
-    assert "name one of lo, eth0" in job[0].verdict
+    assert "name one of eth0" in job[0].verdict
     assert [node.stdout for node in job.nodes] == ["", ""]
 
 

@@ -72,6 +72,12 @@ def test_one_rank_gets_stdin(ddprun, tmp_path, flags, readers):
             "--nproc-per-node", 3, *flags, "sh", "-c", 'sed "s/^/$RANK/"', stdin=source
         )
     assert node.stdout == "".join(f"{rank}a\n{rank}b\n" for rank in readers)
+    assert "stdin" not in node.stderr
+
+
+def test_stdin_for_a_rank_that_does_not_exist(ddprun):
+    node = ddprun.run("--nproc-per-node", 2, "--stdin-rank", 2, "cat")
+    assert "warning: no rank gets stdin: --stdin-rank is 2, of 2 ranks" in node.stderr
 
 
 @pytest.mark.parametrize("source", ["yes", "cat /dev/zero"])
