@@ -108,7 +108,8 @@ def json_lines(output):
 
 
 class Node:
-    """One running ddprun, with its output gathered as it comes."""
+    """One running ddprun, with its output gathered as it comes. Its two streams keep no order
+    between them, so until it has ended, `wait_for` each text."""
 
     def __init__(self, command, report_file, **popen_options):
         self.report_file = report_file

@@ -57,7 +57,8 @@ def test_it_shrinks_and_grows_without_a_budget(starter, finish):
     assert places(1, a, c, d) == [(0, 3, 0), (2, 3, 0), (1, 3, 0)]
     e = start()
     assert places(2, a, c, d, e) == [(0, 4, 0), (2, 4, 0), (1, 4, 0), (3, 4, 0)]
-    assert "the job grows from 3 to 4 nodes" in c.stderr and "saving in 1" in c.stdout
+    c.wait_for("the job grows from 3 to 4 nodes")
+    c.wait_for("saving in 1")
     earlier = finish(a, c, d, e)["earlier_attempts"]
     assert [each["cause"] and each["cause"]["kind"] for each in earlier] == ["node_lost", None]
 
@@ -79,7 +80,7 @@ def test_train_saves_before_it_grows_and_loses_no_step(starter, tmp_path):
     second = start(program=train)
     (saved,) = first.wait_for(r"^saved .*step-0*(\d+)")
     assert first.wait_for(r"resumed at step (\d+)") == [saved]
-    assert "2 ranks on CPU" in first.stdout
+    first.wait_for("2 ranks on CPU")
     second.signal(signal.SIGTERM)
     Job([first, second]).agreed(143)
 
@@ -98,7 +99,7 @@ def test_a_spare_outwaits_the_join_timeout_and_takes_a_lost_nodes_rank(starter, 
     start = starter(3, "--max-restarts", 1)
     a, b, c = start(), start(), start()
     spare, idle = start("--join-timeout", 2), start("--join-timeout", 2)
-    assert "waits as a spare" in spare.stderr
+    spare.wait_for("waits as a spare")
     assert not has_exited(idle.pid, within=2.5)
     kill(b)
     assert places(1, a, spare, c) == [(0, 3, 1), (1, 3, 1), (2, 3, 1)]
