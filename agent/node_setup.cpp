@@ -103,10 +103,11 @@ NodeSetup set_up_node(const AgentConfig& config, const VisibleGpus& gpus,
   if (setup.fault) return setup;
   for (const std::string& warning : describe_holders(setup.plan.pins))
     setup.notes.push_back(fmt::format("warning: on {}, {}", config.host, warning));
-  if (const protocol::Assignment& node = setup.plan.assignment;
-      node.node_rank == 0 && node.world_size > 0 && config.output.stdin_rank >= node.world_size) {
+  const protocol::Assignment& node = setup.plan.assignment;
+  if (const int stdin_rank = config.output.stdin_rank.value_or(0);
+      node.node_rank == 0 && node.world_size > 0 && stdin_rank >= node.world_size) {
     setup.notes.push_back(fmt::format("warning: no rank gets stdin: --stdin-rank is {}, of {}",
-                                      *config.output.stdin_rank, counted(node.world_size, "rank")));
+                                      stdin_rank, counted(node.world_size, "rank")));
   }
   if (config.numa_binding) bind_to_cpus(*config.numa_binding, gpus, setup);
   for (const std::string& shortage : shortages(survey_resources(), setup.plan.assignment.workers)) {

@@ -13,6 +13,7 @@ namespace ddprun::net {
 // destroy the owner, so both are copies.
 template <class Decode, class OnMessage, class OnJunk>
 void deliver_messages(protocol::FrameReader& frames, const Lifetime& owner, Decode decode,
+                      // NOLINTNEXTLINE(performance-unnecessary-value-param)
                       OnMessage on_message, OnJunk on_junk) {
   for (const auto alive = owner.watch(); !alive.expired();) {
     std::invoke_result_t<Decode, std::string> message;
