@@ -65,19 +65,27 @@ install_build_packages() {
     nlohmann-json3-dev libssl-dev zlib1g-dev libgloo-dev libopenblas-dev "$@"
 }
 
-# Unpacks a package into build/tools instead of installing it, for one that would bring a service.
-unpack_package() {
-  local tools=$root/build/tools folder
-  [ ! -e "$tools/.has-$1" ] || return 0
-  say "unpacking $1 into $tools"
+# Unpacks packages into build/tools instead of installing them, for those that would bring a service.
+# The libraries that they need are installed.
+unpack_packages() {
+  local tools=$root/build/tools folder archive libraries
+  [ "$(cat "$tools/.packages" 2>/dev/null)" != "$*" ] || return 0
+  say "unpacking into $tools: $*"
+  rm -rf "$tools"
   mkdir -p "$tools"
-  (cd "$tools" && { apt-get download -qq "$1" 2>/dev/null || { refresh_package_lists && apt-get download -qq "$1"; }; })
+  (cd "$tools" && { apt-get download -qq "$@" 2>/dev/null || { refresh_package_lists && apt-get download -qq "$@"; }; })
   # Some packages still put files in /bin and /lib, which are links into /usr.
   mkdir -p "$tools"/usr/{bin,lib,sbin}
   for folder in bin lib sbin; do [ -e "$tools/$folder" ] || ln -s "usr/$folder" "$tools/$folder"; done
-  dpkg-deb --fsys-tarfile "$tools/$1"_*.deb | tar --extract --keep-directory-symlink --directory "$tools"
-  rm "$tools/$1"_*.deb
-  touch "$tools/.has-$1"
+  mapfile -t libraries < <(for archive in "$tools"/*.deb; do
+    dpkg-deb --show --showformat '${Pre-Depends},${Depends},' "$archive"
+  done | tr , '\n' | awk '$1 ~ /^lib/ { print $1 }' | sort -u)
+  install_packages "${libraries[@]}"
+  for archive in "$tools"/*.deb; do
+    dpkg-deb --fsys-tarfile "$archive" | tar --extract --keep-directory-symlink --directory "$tools"
+    rm "$archive"
+  done
+  echo "$*" >"$tools/.packages"
 }
 
 conda_program() { command -v micromamba || command -v mamba || command -v conda; }
