@@ -90,8 +90,9 @@ void read(const Json& json, T& value) {
       throw ProtocolError("a field has an unknown value");
     }
   } else if constexpr (is_optional<T>) {
-    value.reset();
-    if (!json.is_null()) read(json, value.emplace());
+    typename T::value_type inner{};
+    if (!json.is_null()) read(json, inner);
+    value = json.is_null() ? std::nullopt : T(std::move(inner));
   } else if constexpr (is_vector<T>) {
     const auto& elements = json.get_ref<const Json::array_t&>();
     // An empty object takes three bytes to send, and hundreds to hold.
