@@ -36,6 +36,7 @@ add_library(ddprun_launcher STATIC
   fan_out/piped_transport.cpp
   fan_out/srun_transport.cpp
   fan_out/variables.cpp
+  manual/completion.cpp
   plan/installation.cpp
   plan/meeting.cpp
   plan/program.cpp
@@ -80,7 +81,7 @@ install(DIRECTORY ../scripts/systemd/system ../scripts/systemd/user DESTINATION 
 install(FILES ../scripts/systemd/sysusers.conf DESTINATION "${DDPRUN_ROOT}lib/sysusers.d" RENAME ddprun.conf)
 install(FILES ../scripts/example.sbatch DESTINATION "${DDPRUN_ROOT}share/doc/ddprun")
 
-add_executable(write_manual manual/completion.cpp manual/main.cpp manual/man_page.cpp)
+add_executable(write_manual manual/main.cpp manual/man_page.cpp)
 target_link_libraries(write_manual PRIVATE ddprun_launcher)
 set(manual share/man/man1/ddprun.1 share/bash-completion/completions/ddprun share/zsh/site-functions/_ddprun)
 foreach(file ${manual})

@@ -34,6 +34,7 @@ Route route_for(StandardStream stream, const Console& console, const OutputOptio
   if (is_teed) {
     route.label =
         fill_placeholders(options.tee_label, {{"role_name", worker.role},
+                                              {"hostname", worker.host},
                                               {"local_rank", std::to_string(worker.local_rank)},
                                               {"rank", std::to_string(worker.rank)}});
   } else if (options.label == LabelMode::always || console.is_terminal(stream)) {

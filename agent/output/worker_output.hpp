@@ -14,6 +14,7 @@ struct WorkerIdentity {
   int rank = 0;
   int local_rank = 0;
   std::string role;
+  std::string host;
 };
 
 struct WorkerStreams {

@@ -120,8 +120,9 @@ void WorkerGroup::spawn_all(const LogFiles& logs) {
     Command command = command_for(worker, logs);
     if (wants_standbys()) standbys[local_rank] = standby_command(command, config_.preload);
     try {
-      WorkerStreams streams = open_worker_streams(loop_, console_, config_.output, logs,
-                                                  {worker.facts.rank, local_rank, config_.role});
+      WorkerStreams streams =
+          open_worker_streams(loop_, console_, config_.output, logs,
+                              {worker.facts.rank, local_rank, config_.role, config_.host});
       worker.channels = std::move(streams.channels);
       keeper_.spawn(local_rank, std::move(command), std::move(streams.standard_streams));
     } catch (const std::system_error& error) {

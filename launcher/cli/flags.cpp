@@ -16,6 +16,7 @@ namespace {
 
 constexpr auto torchrun = Flag::Origin::torchrun;
 constexpr auto ours = Flag::Origin::ddprun;
+constexpr auto newer_torchrun = Flag::Origin::newer_torchrun;
 
 constexpr std::string_view meeting_group = "Meeting";
 constexpr std::string_view program_group = "Program";
@@ -24,7 +25,7 @@ constexpr std::string_view failures_group = "Failures";
 constexpr std::string_view output_group = "Output";
 constexpr std::string_view no_effect_group = "No effect";
 
-constexpr auto flags = std::to_array<Flag>({
+constexpr auto flag_table = std::to_array<Flag>({
     {common_group, "nnodes", "N", "number of nodes (1), or MIN:MAX to resize", torchrun},
     {common_group, "nproc-per-node", "N", "workers on this node (one per GPU), gpu, cpu or auto",
      torchrun},
@@ -88,6 +89,8 @@ constexpr auto flags = std::to_array<Flag>({
     {output_group, "redirects", "STREAMS", "to files only: 1 stdout, 2 stderr, 3 both, or 0:1,1:3",
      torchrun, 'r'},
     {output_group, "tee", "STREAMS", "to files and the console, chosen likewise", torchrun, 't'},
+    {output_group, "log-line-prefix-template", "TEXT",
+     "the label of teed lines, as in '${hostname}:${rank} '", newer_torchrun},
     {output_group, "local-ranks-filter", "RANKS", "show only these local ranks", torchrun},
     {output_group, "duplicate-stdout-filters", "TEXTS",
      "copy teed lines with one of these to a file", torchrun},
@@ -98,11 +101,14 @@ constexpr auto flags = std::to_array<Flag>({
     {no_effect_group, "monitor-interval", "SECONDS", "ddprun does not poll", torchrun},
     {no_effect_group, "start-method", "spawn|fork|forkserver", "workers are always fresh processes",
      torchrun},
+    {no_effect_group, "exit-barrier-timeout", "SECONDS", "every node waits for the job's end",
+     newer_torchrun},
     {no_effect_group, "logs-specs", "default", "other values are Python plug-ins", torchrun},
     {no_effect_group, "event-log-handler", "null", "other values are Python plug-ins", torchrun},
 
     {"About", "help", "", "show the common options", ours, 'h'},
     {"About", "version", "", "show the version"},
+    {"About", "print-completion", "bash|zsh", "print a shell's completion script", newer_torchrun},
 });
 
 std::size_t edit_distance(std::string_view from, std::string_view to) {
@@ -138,13 +144,15 @@ std::string suggestion_for(const std::string& name, std::span<const Flag> among)
 std::string Flag::variable() const {
   if (name == "key-file") return "DDPRUN_KEY_FILE";
   if (name == "config") return "DDPRUN_CONFIG";
-  if (origin != Origin::torchrun || name == "logs-specs" || name == "numa-binding") return {};
+  if (origin == ours || name == "logs-specs" || name == "numa-binding" ||
+      name == "print-completion")
+    return {};
   std::string text = "PET_";
   for (const char each : name) text += each == '-' ? '_' : static_cast<char>(std::toupper(each));
   return text;
 }
 
-std::span<const Flag> all_flags() { return flags; }
+std::span<const Flag> all_flags() { return flag_table; }
 
 const Flag& find_flag(std::string_view spelling, std::span<const Flag> among) {
   std::string name(spelling);
@@ -154,13 +162,10 @@ const Flag& find_flag(std::string_view spelling, std::span<const Flag> among) {
     if (flag.name == name) return flag;
     if (!name.empty() && flag.name.starts_with(name)) matches.push_back(&flag);
   }
-  // An abbreviation that works with torchrun keeps its meaning beside ddprun's own flags.
-  if (std::ranges::count(matches, torchrun, &Flag::origin) == 1) {
-    return **std::ranges::find(matches, torchrun, &Flag::origin);
-  }
-  if (matches.size() == 1) return *matches.front();
   if (matches.empty())
     throw UsageError(fmt::format("unknown option --{}; {}", spelling, suggestion_for(name, among)));
+  const Flag& oldest = **std::ranges::min_element(matches, {}, &Flag::origin);
+  if (std::ranges::count(matches, oldest.origin, &Flag::origin) == 1) return oldest;
 
   std::vector<std::string> names;
   names.reserve(matches.size());

@@ -7,7 +7,8 @@
 namespace ddprun {
 
 struct Flag {
-  enum class Origin { torchrun, ddprun };
+  // Oldest first, so that a new flag never takes an abbreviation from an older one.
+  enum class Origin { torchrun, ddprun, newer_torchrun };
 
   std::string_view group;
   std::string_view name;   // without the dashes

@@ -7,6 +7,7 @@
 
 #include "agent/agent.hpp"
 #include "agent/process/tool.hpp"
+#include "launcher/cli/flags.hpp"
 #include "launcher/cli/help.hpp"
 #include "launcher/cli/subcommands.hpp"
 #include "launcher/cli/usage_error.hpp"
@@ -15,6 +16,7 @@
 #include "launcher/fan_out/daemon_plan.hpp"
 #include "launcher/fan_out/fan_out_plan.hpp"
 #include "launcher/fan_out/variables.hpp"
+#include "launcher/manual/manual.hpp"
 #include "launcher/plan/meeting.hpp"
 #include "launcher/plan/slurm_plan.hpp"
 #include "launcher/report/dry_run.hpp"
@@ -156,6 +158,10 @@ int run_command(CommandLine line, const std::vector<std::string>& words,
   if (line.is_on("help"))
     return print(line.subcommand->name == "run" ? short_help() : help_of(*line.subcommand));
   if (line.is_on("version")) return print("ddprun " DDPRUN_VERSION "\n");
+  if (const Setting* const shell = line.find("print-completion")) {
+    const bool is_bash = read_choice(*shell, find_flag("print-completion").value) == 0;
+    return print(is_bash ? bash_completion() : zsh_completion());
+  }
   settle_check(line);
   apply_variables(line.variables);
   const Installation installation = find_installation();

@@ -101,14 +101,17 @@ OutputOptions plan_output(const CommandLine& line, const ReadVariable& read_vari
     if (rank < 0 && setting.value != "none") reject(setting, "a rank or none");
     return rank;
   });
-  const std::string label = read_variable("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE").value_or("");
+  std::string label = read_variable("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE").value_or("");
+  read_into(line, "log-line-prefix-template", label, std::mem_fn(&Setting::value));
   if (!label.empty()) output.tee_label = label;
   return output;
 }
 
 // These change nothing, but a wrong value or a plug-in should not pass in silence.
 void check_flags_without_effect(const CommandLine& line) {
-  if (const Setting* const interval = line.find("monitor-interval")) read_seconds(*interval, true);
+  for (const char* const flag : {"monitor-interval", "exit-barrier-timeout"}) {
+    if (const Setting* const seconds = line.find(flag)) read_seconds(*seconds, true);
+  }
   if (const Setting* const method = line.find("start-method"))
     read_choice(*method, find_flag("start-method").value);
   for (const auto& [flag, instead] : {std::pair("logs-specs", "--log-dir, --redirects and --tee"),

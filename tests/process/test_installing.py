@@ -156,3 +156,9 @@ def test_completion(ddprun, shell):
         ]:
             terminal.type("C-u", f"ddprun {typed}", "Tab")
             terminal.wait_for(completed)
+
+
+def test_the_completion_scripts_can_be_printed():
+    bash, zsh = "bash-completion/completions/ddprun", "zsh/site-functions/_ddprun"
+    assert run(DDPRUN, "--print-completion", "bash") == (BUILD / "share" / bash).read_text()
+    assert run(DDPRUN, "--print-completion", "zsh") == (BUILD / "share" / zsh).read_text()

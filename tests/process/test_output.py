@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import socket
 import subprocess
 from pathlib import Path
 
@@ -37,6 +38,12 @@ def test_200000_lines_of_four_ranks_arrive_whole_and_in_order(ddprun, flags, lab
         start = f"{label.format(rank)}{rank} "
         expected = [f"{start}{number} {rank * (number % 90)}" for number in range(50_000)]
         assert [line for line in lines if line.startswith(start)] == expected
+
+
+def test_a_teed_line_can_name_its_host(ddprun):
+    template = ["--log-line-prefix-template", "${hostname}:${rank} $$ "]
+    node = ddprun.run("--tee", 1, "--log-dir", "/dev/null", *template, "echo", "hello")
+    assert node.stdout == f"{socket.gethostname()}:0 $ hello\n"
 
 
 def test_bytes_pass_unchanged(ddprun, tmp_path):

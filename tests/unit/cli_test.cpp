@@ -44,6 +44,23 @@ TEST_CASE("an abbreviation that is unique among torchrun's flags keeps its meani
   CHECK_THROWS_AS(find_flag("rdzv"), UsageError);
 }
 
+TEST_CASE("the flags of newer torchruns take no abbreviation from an older flag") {
+  CHECK(find_flag("log-").name == "log-dir");
+  CHECK(find_flag("pr").name == "preload");
+  CHECK(find_flag("e").name == "event-log-handler");
+  CHECK(find_flag("log_line").name == "log-line-prefix-template");
+  CHECK(config_of("--exit-barrier-timeout 0.5").nodes.max == 1);
+  CHECK_THROWS_AS(config_of("--exit-barrier-timeout -1"), UsageError);
+}
+
+TEST_CASE("the label of teed lines comes from its flag, or from one of two variables") {
+  const std::pair<std::string, std::string> pet{"PET_LOG_LINE_PREFIX_TEMPLATE", "b"};
+  const std::pair<std::string, std::string> older{"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "c"};
+  CHECK(config_of("--log-line-prefix-template a", {pet, older}).output.tee_label == "a");
+  CHECK(config_of("", {pet, older}).output.tee_label == "b");
+  CHECK(config_of("", {older}).output.tee_label == "c");
+}
+
 TEST_CASE("a flag beats its variable, and the last flag wins") {
   CHECK(config_of("", {{"PET_NPROC_PER_NODE", "3"}}).workers == 3);
   CHECK(config_of("--nproc_per_node=2 --nproc 4", {{"PET_NPROC_PER_NODE", "3"}}).workers == 4);
