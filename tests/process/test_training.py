@@ -72,8 +72,8 @@ def test_longer_runs_agree_loosely_across_world_sizes(ddprun):
 
 def test_on_a_slow_network_it_says_what_dominates(ddprun, network):
     hosts = network.add("gpu01", "gpu02")
-    hosts[0].limit_rate("20mbit")
-    job = ddprun.job("train", "--generated", "--hidden", 32, "--steps", 30, workers=1, hosts=hosts)
+    hosts[0].limit_rate("4mbit")  # 200 ms a step, which outweighs any wait for a busy CPU
+    job = ddprun.job("train", "--generated", "--hidden", 32, "--steps", 15, workers=1, hosts=hosts)
     job.agreed(0)
     assert int(re.search(r"(\d+)% of each step waits for the network", job[0].stdout)[1]) > 50
     assert "try --accumulate 4 or --compress" in job[0].stdout
