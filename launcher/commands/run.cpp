@@ -87,6 +87,7 @@ int run_through_srun(const CommandLine& line, const std::vector<std::string>& wo
   if (survives_losses(line)) options.insert(options.begin(), "--no-kill");
   const SrunCall call =
       plan_srun(slurm, nodes_for_srun(line, slurm), options, environment_variable);
+  if (!call.warning.empty()) remark("warning: " + call.warning);
   const FanOut plan = plan_through_srun(line, installation, slurm, call, words);
   if (!line.is_on("dry-run")) return run_fan_out(plan).value_or(exit_code::infrastructure);
   return print(

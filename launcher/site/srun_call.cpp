@@ -20,17 +20,69 @@ bool gives_any(const std::vector<std::string>& options,
   });
 }
 
-// A step inherits GPUs per task, and with fewer tasks would get fewer. Their total undoes that.
-std::string total_of_gpus_per_task(const SlurmVariables& slurm) {
+struct GpuCount {
+  std::string type;  // with its colon, or empty
+  std::uint64_t count = 0;
+};
+
+// From a list such as "a100:2,1".
+std::vector<GpuCount> read_gpu_counts(const std::string& list) {
+  std::vector<GpuCount> counts;
+  for (const std::string& entry : split(list, ',')) {
+    if (entry.empty()) continue;
+    const std::size_t count_at = entry.rfind(':') + 1;
+    counts.push_back({entry.substr(0, count_at),
+                      parse_number<std::uint32_t>(entry.substr(count_at)).value_or(1)});
+  }
+  return counts;
+}
+
+// Slurm 24.11 names them only among other resources, as in "cpu=4,gres/gpu:a100=2".
+std::string gpus_per_task(const SlurmVariables& slurm) {
+  if (slurm.has("GPUS_PER_TASK")) return slurm.text("GPUS_PER_TASK");
+  constexpr std::string_view gpu = "gres:gpu:";
+  std::vector<std::string> entries;
+  for (const std::string& resource : split(slurm.text("TRES_PER_TASK"), ',')) {
+    const std::string entry = replaced(replaced(resource, "=", ":"), "/", ":");
+    if (entry.starts_with(gpu)) entries.push_back(entry.substr(gpu.size()));
+  }
+  return join(entries, ",");
+}
+
+// Empty where they were asked for by the node, or Slurm does not say.
+std::vector<GpuCount> gpus_of_job(const SlurmVariables& slurm) {
+  std::vector<GpuCount> gpus = read_gpu_counts(gpus_per_task(slurm));
+  if (gpus.empty()) return read_gpu_counts(slurm.text("GPUS"));
   std::uint64_t tasks = 0;
   for (const int count : expand_counts(slurm.text("TASKS_PER_NODE"))) tasks += count;
+  for (GpuCount& each : gpus) each.count *= tasks;
+  return gpus;
+}
+
+void ask_for_all(const std::vector<GpuCount>& gpus, const SlurmJob& job,
+                 const SlurmVariables& slurm, SrunCall& call) {
+  std::uint64_t total = 0;
   std::vector<std::string> totals;
-  for (const std::string& entry : split(slurm.text("GPUS_PER_TASK"), ',')) {
-    const std::size_t count_at = entry.rfind(':') + 1;
-    const std::uint64_t each = parse_number<std::uint32_t>(entry.substr(count_at)).value_or(1);
-    totals.push_back(entry.substr(0, count_at) + std::to_string(each * tasks));
+  for (const auto& [type, count] : gpus) {
+    total += count;
+    totals.push_back(type + std::to_string(count));
   }
-  return join(totals, ",");
+  // An overlapping step shares out a total wrongly: every node but the last gets one GPU. Slurm
+  // 22.05 does not tell such a shell how its GPUs were asked for.
+  const std::uint64_t here = job.is_shell_in_step ? slurm.number("GPUS_ON_NODE", 0) : 0;
+  if (here > 0 && job.nodes > 1) {
+    if (gpus.empty() || here * job.nodes == total) {
+      call.options.insert(call.options.end(),
+                          {fmt::format("--gpus-per-node={}", here), "--gpu-bind=none"});
+      return;
+    }
+    call.warning =
+        "the nodes have unequal numbers of GPUs, which Slurm may withhold from a step beside the "
+        "shell of srun --pty; use salloc or sbatch, or allocate with --gpus-per-node";
+  }
+  // A step inherits GPUs per task, and with fewer tasks would get fewer. Their total undoes that.
+  if (!gpus_per_task(slurm).empty())
+    call.options.insert(call.options.end(), {"--gpus=" + join(totals, ","), "--gpu-bind=none"});
 }
 
 }  // namespace
@@ -58,10 +110,10 @@ SrunCall plan_srun(const std::optional<SlurmJob>& job, std::optional<protocol::N
     if (!gives_any(users_options, {"-c", "--cpus-per", "--exact"})) {
       options.insert(options.end(), {"--whole", "--cpu-bind=none"});
     }
-    const bool chooses_gpus = gives_any(users_options, {"-G", "--gpus", "--gres"});
-    counts_gpus_over_job = !chooses_gpus && (slurm.has("GPUS") || slurm.has("GPUS_PER_TASK"));
-    if (!chooses_gpus && slurm.has("GPUS_PER_TASK")) {
-      options.insert(options.end(), {"--gpus=" + total_of_gpus_per_task(slurm), "--gpu-bind=none"});
+    if (!gives_any(users_options, {"-G", "--gpus", "--gres"})) {
+      const std::vector<GpuCount> gpus = gpus_of_job(slurm);
+      counts_gpus_over_job = !gpus.empty();
+      ask_for_all(gpus, *job, slurm, call);
     }
   }
   if (job && job->is_shell_in_step) options.emplace_back("--overlap");

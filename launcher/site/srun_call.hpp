@@ -12,6 +12,7 @@ namespace ddprun {
 struct SrunCall {
   std::vector<std::string> options;
   std::vector<std::string> unset;  // variables from which srun would take another layout
+  std::string warning;
 };
 
 // One task a node, with all of the node's GPUs and CPUs. The user's options come last, and win.

@@ -137,7 +137,9 @@ Targets setting_targets() {
        {"SLURM_JOB_ID=7\nSLURM_JOB_NUM_NODES=3\nSLURM_NODEID=1\nSLURM_STEP_ID=0\nSLURM_LOCALID=1\n"
         "SLURM_STEP_NODELIST=n[2-4]\nSLURM_STEP_TASKS_PER_NODE=4(x2),2\nSLURM_RESTART_COUNT=1\n"
         "SLURM_GPUS_PER_TASK=a100:2\nSLURM_TASKS_PER_NODE=2(x2),1\nSLURM_CPUS_PER_TASK=4\n"
-        "SLURM_HET_SIZE=1\nSLURM_GPUS_ON_NODE=8\n JobState=TIMEOUT Reason=TimeLimit\n"},
+        "SLURM_HET_SIZE=1\nSLURM_GPUS_ON_NODE=8\n JobState=TIMEOUT Reason=TimeLimit\n",
+        "SLURM_JOB_ID=7\nSLURM_NNODES=2\nSLURM_TRES_PER_TASK=cpu=2,gres/gpu:a100=1\nSLURM_GPUS=8\n"
+        "SLURM_TASKS_PER_NODE=4(x2)\nSLURM_GPUS_ON_NODE=4\n"},
        read_slurm},
       {"device_list", {"0,2,1", "GPU-aa,GPU-c", "MIG-d", "1gpu2, 0,-1"}, read_devices},
   };

@@ -173,9 +173,10 @@ def test_a_stop_while_the_job_is_queued(on_login):
     assert "job stopped before it started" in shell.stderr
 
 
-def test_a_shell_that_srun_started_is_no_task(on_login, tmp_path):
+@pytest.mark.parametrize("layout", [FOUR_A_NODE, "-N2 --gpus=8", "-N2 -n8 --gpus-per-task=1"])
+def test_a_shell_that_srun_started_is_no_task(on_login, tmp_path, layout):
     (tmp_path / "inner").write_text(f"ddprun {PLACEMENT} > out 2>&1\n")
-    command = f"srun {FOUR_A_NODE} --pty bash -c 'test -t 0 || exit 0; bash inner; exit'"
+    command = f"srun {layout} --pty bash -c 'test -t 0 || exit 0; bash inner; exit'"
     assert on_login(f"script -qec {shlex.quote(command)} /dev/null").wait() == 0
     check_workers((tmp_path / "out").read_text(), [4, 4])
 

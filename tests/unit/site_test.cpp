@@ -164,12 +164,27 @@ TEST_CASE("derived ports differ, and lie below the ephemeral range") {
 }
 
 TEST_CASE("GPUs per task become a total of the same type") {
-  const auto read =
-      reader_of({{"SLURM_GPUS_PER_TASK", "a100:2"}, {"SLURM_TASKS_PER_NODE", "2(x2),1"}});
-  const std::string options =
-      join(plan_srun(SlurmJob{.nodes = 3}, protocol::NodeRange{2, 2}, {}, read).options, " ");
+  const auto options_with = [](const std::string& name, const std::string& value) {
+    const auto read = reader_of({{name, value}, {"SLURM_TASKS_PER_NODE", "2(x2),1"}});
+    return join(plan_srun(SlurmJob{.nodes = 3}, protocol::NodeRange{2, 2}, {}, read).options, " ");
+  };
+  const std::string options = options_with("SLURM_GPUS_PER_TASK", "a100:2");
   CHECK(contains(options, "--gpus=a100:10"));
   CHECK(!contains(options, "--nodes"));
+  for (const char* resources :
+       {"cpu=4,gres/gpu:a100=2", "cpu:4,gres/gpu:a100:2", "gres:gpu:a100:2"})
+    CHECK(options_with("SLURM_TRES_PER_TASK", resources) == options);
+  CHECK(!contains(options_with("SLURM_TRES_PER_TASK", "cpu=4,gres/gpumem=9"), "--gpus"));
+}
+
+TEST_CASE("beside a shell's step, GPUs are asked for by the node, or with a warning") {
+  const auto call_with = [](const std::string& total) {
+    return plan_srun(SlurmJob{.nodes = 2, .is_shell_in_step = true}, std::nullopt, {},
+                     reader_of({{"SLURM_GPUS", total}, {"SLURM_GPUS_ON_NODE", "4"}}));
+  };
+  CHECK(contains(join(call_with("a100:8").options, " "), "--gpus-per-node=4"));
+  CHECK(call_with("a100:8").warning.empty());
+  CHECK(contains(call_with("6").warning, "unequal numbers of GPUs"));
 }
 
 }  // namespace ddprun::test
