@@ -40,9 +40,8 @@ def test_bars_and_colours_look_as_they_do_without_a_launcher(ddprun):
 
 
 def test_trains_progress_is_one_bar(ddprun):
-    screen = final_screen(
-        ddprun, DDPRUN, "--nproc-per-node", 2, "train", "--generated", "--steps", 100
-    )
+    train = ["train", "--generated", "--hidden", 32, "--steps", 100]
+    screen = final_screen(ddprun, DDPRUN, "--nproc-per-node", 2, *train)
     (bar,) = [line for line in screen if re.search(r"step \d", line)]
     assert re.match(r"\[0\] \[#+\] epoch .* step 100/100 ", bar)
 
