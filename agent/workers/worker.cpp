@@ -37,7 +37,7 @@ void Registrant::ask_for_pulse() {
   if (tells_progress && unanswered_polls++ == 0) send(protocol::Poll{});
 }
 
-// One that has failed has already told the position that matters.
+// One that has failed tells the position that matters unasked.
 void Registrant::ask_for_position() {
   if (tells_progress && !facts.error && !std::exchange(owes_position, true)) send(protocol::Look{});
 }

@@ -91,6 +91,7 @@ void WorkerSocket::on_message(Worker& worker, Registrant& registrant,
   TrainerFacts& facts = registrant.facts;
   std::visit(Overloaded{
                  [&](protocol::Failing& failing) {
+                   if (failing.position_follows) registrant.owes_position = true;
                    on_failing(worker, registrant, std::move(failing.error));
                  },
                  [&](protocol::Leaving) {

@@ -77,7 +77,7 @@ BOOST_DESCRIBE_STRUCT(Hello, (), (rank, answers_questions, tells_progress, stack
 BOOST_DESCRIBE_STRUCT(Pulse, (), (moves, may_be_waiting, is_waiting, waited))
 BOOST_DESCRIBE_STRUCT(Conclusion, (), (text, failure))
 BOOST_DESCRIBE_STRUCT(WorkerError, (), (summary, lines, earlier, blame, exit_code, advice, is_exit))
-BOOST_DESCRIBE_STRUCT(Failing, (), (error))
+BOOST_DESCRIBE_STRUCT(Failing, (), (error, position_follows))
 BOOST_DESCRIBE_STRUCT(Answer, (), (in_flight, caught))
 
 namespace {

@@ -37,6 +37,7 @@ struct WorkerError {
 // The worker is going to exit because of this error.
 struct Failing {
   WorkerError error;
+  bool position_follows = false;  // unasked, as soon as it has been read
 };
 
 // The worker's program has come to its end.

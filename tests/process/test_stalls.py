@@ -103,6 +103,14 @@ def test_when_pytorchs_own_timeout_fires_first(ddprun, scenario, kind):
     assert kind == "mismatch" or "in hold_up" in entry(report, 1)
 
 
+@pytest.mark.parametrize("patient", [0, 1])
+@pytest.mark.slow
+def test_a_rank_that_is_cut_off_by_anothers_timeout_still_shows_the_mismatch(ddprun, patient):
+    # These steps fill the flight recorder, which then takes a while to read.
+    options = ["--earlier-steps", 2000, "--timeout", 3, "--patient-rank", patient]
+    ddprun.job(STALLS, "short", 1, *options, workers=1).agreed(124, kind="mismatch", rank=1)
+
+
 @pytest.mark.slow
 def test_long_silent_work_on_all_ranks_and_a_slow_job_are_no_stall(ddprun):
     job = ddprun.job("--stall-warn", 2, *END_SOON, STALLS, "healthy", 1, workers=1)

@@ -75,6 +75,8 @@ def main():
     parser.add_argument("scenario")
     parser.add_argument("rank")
     parser.add_argument("--timeout", type=float)
+    parser.add_argument("--earlier-steps", type=int, default=0)
+    parser.add_argument("--patient-rank", help="keeps PyTorch's default timeout")
     options = parser.parse_args()
     scenario, is_chosen = options.scenario, options.rank == os.environ["RANK"]
 
@@ -88,7 +90,9 @@ def main():
     if scenario == "late" and is_chosen:
         time.sleep(600)
     dist.init_process_group("gloo")
-    if options.timeout:
+    for _ in range(options.earlier_steps):
+        dist.all_reduce(torch.ones(1))
+    if options.timeout and options.patient_rank != os.environ["RANK"]:
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
         set_timeout(datetime.timedelta(seconds=options.timeout))
 

@@ -53,6 +53,7 @@ class _Hook:
         self._has_failed = False
         self._is_ending = False
         self._pulse: Pulse | None = None
+        self._position_of_failure = ""
         self._crash_fd = -1
         self._exit: _Exit | None = None
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
@@ -126,10 +127,12 @@ class _Hook:
 
             if not self._has_failed and describe.is_fatal(error, self._main_thread):
                 self._has_failed = True
-                self._send("failing", describe.failing(error))
                 # Where it gave up shows what it was waiting for, and whether the others were.
-                if "timed out" in str(error).lower() and _uses_torch():
-                    self._tell_position(with_stack=False)
+                was_waiting = _has_ended_a_wait(error)
+                self._send("failing", describe.failing(error, was_waiting))
+                if was_waiting:
+                    self._position_of_failure = self._position(with_stack=False)
+                    self._send("position", self._position_of_failure)
             return self._has_failed
 
     def _on_exception(
@@ -177,7 +180,8 @@ class _Hook:
         if b'"poll"' in message:
             self._tell_pulse()
         elif b'"look"' in message:
-            self._tell_position(with_stack=True)
+            with self._lock:
+                self._send("position", self._position_of_failure or self._position(with_stack=True))
         elif not self._report_if_failed():
             self._answer()
 
@@ -192,16 +196,15 @@ class _Hook:
         fields = (f'"{name}": {str(value).lower()}' for name, value in pulse.items())
         self._send("pulse", f"{{{', '.join(fields)}}}")
 
-    def _tell_position(self, with_stack: bool) -> None:
-        position = "{}"
+    def _position(self, with_stack: bool) -> str:
         with self._lock, _Harmless():
             if not self._is_ending:
                 import json
 
                 from . import progress
 
-                position = json.dumps(progress.position(self._main_thread, with_stack))
-        self._send("position", position)
+                return json.dumps(progress.position(self._main_thread, with_stack))
+        return "{}"
 
     def _report_if_held_up(self) -> None:
         with self._lock:
@@ -259,6 +262,14 @@ class _Harmless:
 
 def _uses_torch() -> bool:
     return "torch.distributed.distributed_c10d" in sys.modules
+
+
+def _has_ended_a_wait(error: BaseException) -> bool:
+    """With Gloo, the first rank to time out cuts off the others that wait."""
+    with _Harmless():
+        text = str(error).lower()
+        return _uses_torch() and ("timed out" in text or "gloo/transport" in text)
+    return False
 
 
 def _dump_stack_on_signal(path: str) -> int:

@@ -35,10 +35,10 @@ def exception_in_flight(thread: int) -> BaseException | None:
     return None if isinstance(error, (GeneratorExit, StopIteration)) else error
 
 
-def failing(error: BaseException) -> str:
+def failing(error: BaseException, position_follows: bool) -> str:
     import json
 
-    return json.dumps({"error": _describe(error)})
+    return json.dumps({"error": _describe(error), "position_follows": position_follows})
 
 
 def answer(error: BaseException) -> str:
