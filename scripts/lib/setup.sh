@@ -78,7 +78,7 @@ unpack_packages() {
   mkdir -p "$tools"/usr/{bin,lib,sbin}
   for folder in bin lib sbin; do [ -e "$tools/$folder" ] || ln -s "usr/$folder" "$tools/$folder"; done
   mapfile -t libraries < <(for archive in "$tools"/*.deb; do
-    dpkg-deb --show --showformat '${Pre-Depends},${Depends},' "$archive"
+    dpkg-deb --show --showformat "\${Pre-Depends},\${Depends}," "$archive"
   done | tr , '\n' | awk '$1 ~ /^lib/ { print $1 }' | sort -u)
   install_packages "${libraries[@]}"
   for archive in "$tools"/*.deb; do
