@@ -1,4 +1,8 @@
-"""Machines with stand-ins for NVIDIA's libraries."""
+"""Machines with stand-ins for NVIDIA's libraries, and a real GPU that stands for several."""
+
+import os
+import shutil
+import subprocess
 
 from harness.paths import STAND_INS
 
@@ -21,3 +25,32 @@ def with_fault(fault, rank, *command):
     """A worker's command line, in which one rank's stand-ins have the fault."""
     script = f'[ "$RANK" != {rank} ] || export STAND_IN_FAULT={fault}; exec "$@"'
     return ["sh", "-c", script, "sh", *command]
+
+
+def real_uuids():
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    listing = subprocess.run(query, capture_output=True, text=True).stdout
+    return [line for line in listing.splitlines() if line.startswith("GPU-")]
+
+
+def shared_gpu(uuid):
+    """The variables for ON_SHARED_GPU. ddprun sees four stand-ins, and its workers the real GPU."""
+    return machine(
+        LD_LIBRARY_PATH=f"{STAND_INS}:{os.environ.get('LD_LIBRARY_PATH', '')}",
+        REAL_LIBRARY_PATH=os.environ.get("LD_LIBRARY_PATH", ""),
+        REAL_GPU=uuid,
+        NCCL_NET="Socket",
+        NCCL_SOCKET_IFNAME="lo",
+    )
+
+
+# Each rank claims a host of its own, which gets it past NCCL's test for a shared GPU.
+ON_SHARED_GPU = [
+    "sh",
+    "-c",
+    "LD_LIBRARY_PATH=$REAL_LIBRARY_PATH CUDA_VISIBLE_DEVICES=$REAL_GPU DDPRUN_GPU_UUID=$REAL_GPU "
+    'DDPRUN_GPU_INDEX=0 NCCL_HOSTID=rank$RANK exec "$@"',
+    "sh",
+]

@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -7,8 +8,8 @@ import pytest
 
 from harness import hosts
 from harness.cluster import Cluster
-from harness.gpus import HAS_EMULATION, machine
-from harness.paths import DDPRUN
+from harness.gpus import HAS_EMULATION, machine, real_uuids
+from harness.paths import DDPRUN, PYTHON
 from harness.processes import Launcher, wait_until
 from harness.servers import Lab
 
@@ -82,6 +83,19 @@ def gpus():
     if not HAS_EMULATION:
         skip_unless_ci("the stand-ins for CUDA and NCCL need NVIDIA's headers")
     return machine()
+
+
+@pytest.fixture(scope="session")
+def real_gpu():
+    """The UUID of this machine's first GPU."""
+    return (real_uuids() or pytest.skip("this needs a real GPU"))[0]
+
+
+@pytest.fixture(scope="session")
+def torch_with_cuda(real_gpu):
+    ask = "import sys, torch; sys.exit(not torch.version.cuda)"
+    if subprocess.run([PYTHON, "-c", ask], capture_output=True).returncode != 0:
+        pytest.skip(f"{PYTHON} has no PyTorch with CUDA")
 
 
 @pytest.fixture(params=["gloo", "nccl"])

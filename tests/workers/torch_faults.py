@@ -1,6 +1,6 @@
-"""usage: torch_faults.py RANK:FAULT... [--idle] [--timeout SECONDS] [--after SECONDS]
+"""usage: torch_faults.py RANK:FAULT... [--idle] [--timeout SECONDS] [--after SECONDS] [--cuda]
 
-An ordinary Gloo job in which the given ranks go wrong. It knows nothing of ddprun.
+An ordinary job, on Gloo or NCCL, in which the given ranks go wrong. It knows nothing of ddprun.
 """
 
 import argparse
@@ -55,6 +55,12 @@ def go_wrong(fault):
         sys.exit(0)
     if fault == "hang":
         time.sleep(600)
+    if fault == "gpu-memory":
+        torch.empty(1 << 45, device="cuda")
+    if fault == "gpu-ordinal":
+        torch.cuda.set_device(99)
+    if fault == "gpu-assert":
+        torch.ones(3, device="cuda")[torch.tensor([7], device="cuda")].item()
     raise SystemExit(f"unknown fault {fault}")
 
 
@@ -64,24 +70,25 @@ def main():
     parser.add_argument("--idle", action="store_true", help="the others are in no collective")
     parser.add_argument("--timeout", type=float, default=120)
     parser.add_argument("--after", type=float, default=0)
+    parser.add_argument("--cuda", action="store_true")
     options = parser.parse_args()
     faults = dict(each.split(":") for each in options.faults)
 
-    dist.init_process_group("gloo")
+    dist.init_process_group("nccl" if options.cuda else "gloo")
     group = dist.new_group(timeout=datetime.timedelta(seconds=options.timeout))
     fault = faults.get(str(dist.get_rank()), faults.get("all"))
     dist.barrier()
     print(f"ready {dist.get_rank()} {os.getpid()}")
     due = time.monotonic() + options.after
     for step in itertools.count():
-        values = torch.ones(100)
+        values = torch.ones(100, device="cuda" if options.cuda else "cpu")
         dist.all_reduce(values, group=group if options.timeout < 120 else None)
         assert values[0] == dist.get_world_size()
         if step >= 3 and fault and time.monotonic() >= due:
             # If Gloo's thread lets go of a tensor while Python shuts down, the process aborts.
             held = weakref.ref(values)
             del group, values
-            while held() is not None:
+            while held() is not None and not options.cuda:
                 time.sleep(0.001)
             go_wrong(fault)
         if step >= 3 and options.idle:

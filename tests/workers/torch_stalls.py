@@ -1,6 +1,6 @@
-"""usage: torch_stalls.py SCENARIO RANK [--timeout SECONDS]
+"""usage: torch_stalls.py SCENARIO RANK [--timeout SECONDS] [--cuda]
 
-An ordinary DDP job on Gloo in which one rank holds the others up. It knows nothing of ddprun.
+An ordinary DDP job in which one rank holds the others up. It knows nothing of ddprun.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import datetime
 import importlib
 import os
 import re
+import sys
 import time
 
 import torch
@@ -15,6 +16,11 @@ import torch.distributed as dist
 
 BATCHES = 12
 WITHOUT_DDP = ("late", "groups", "receive", "healthy", "straggle", "forever")
+DEVICE, BACKEND = ("cuda", "nccl") if "--cuda" in sys.argv else ("cpu", "gloo")
+
+
+def ones(*shape):
+    return torch.ones(*shape, device=DEVICE)
 
 
 def spin(seconds):
@@ -38,24 +44,28 @@ def hold_up(scenario):
         with open("fifo") as fifo:
             fifo.read()
     if scenario == "broadcast":
-        dist.broadcast(torch.ones(7), 0)
+        dist.broadcast(ones(7), 0)
+    if scenario == "kernel":
+        torch.cuda._sleep(1 << 40)
 
 
 def train(scenario, is_chosen):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2, device=DEVICE))
     for batch in range(BATCHES - 2 if is_chosen and scenario == "short" else BATCHES):
         if batch == 4:
             print(f"ready {dist.get_rank()} {os.getpid()}")
         if batch == 5 and is_chosen:
             hold_up(scenario)
-        model(torch.ones(3, 4)).sum().backward()
+        model(ones(3, 4)).sum().backward()
 
 
 def steps(count, pause):
     print(f"ready {dist.get_rank()} {os.getpid()}")
     for _ in range(count):
         pause()
-        dist.all_reduce(torch.ones(10))
+        values = ones(10)
+        dist.all_reduce(values)
+        values.cpu()
 
 
 def groups(is_chosen):
@@ -63,11 +73,11 @@ def groups(is_chosen):
     first, second, alone = dist.new_group([0, 1]), dist.new_group([1, 2]), dist.new_group([3])
     rank = dist.get_rank()
     while rank == 3:
-        dist.all_reduce(torch.ones(1), group=alone)
+        dist.all_reduce(ones(1), group=alone)
         time.sleep(0.01)
     if is_chosen:
         time.sleep(600)
-    dist.all_reduce(torch.ones(5), group=second if rank else first)
+    dist.all_reduce(ones(5), group=second if rank else first)
 
 
 def main():
@@ -77,6 +87,7 @@ def main():
     parser.add_argument("--timeout", type=float)
     parser.add_argument("--earlier-steps", type=int, default=0)
     parser.add_argument("--patient-rank", help="keeps PyTorch's default timeout")
+    parser.add_argument("--cuda", action="store_true")
     options = parser.parse_args()
     scenario, is_chosen = options.scenario, options.rank == os.environ["RANK"]
 
@@ -89,9 +100,11 @@ def main():
         time.sleep(0.01)
     if scenario == "late" and is_chosen:
         time.sleep(600)
-    dist.init_process_group("gloo")
+    dist.init_process_group(BACKEND)
+    if scenario == "unconnected" and is_chosen:
+        time.sleep(600)
     for _ in range(options.earlier_steps):
-        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(ones(1))
     if options.timeout and options.patient_rank != os.environ["RANK"]:
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
         set_timeout(datetime.timedelta(seconds=options.timeout))
@@ -99,7 +112,7 @@ def main():
     if scenario == "groups":
         groups(is_chosen)
     elif scenario == "receive":
-        time.sleep(600) if is_chosen else dist.recv(torch.ones(1), int(options.rank))
+        time.sleep(600) if is_chosen else dist.recv(ones(1), int(options.rank))
     elif scenario == "healthy":
         steps(1, lambda: spin(5))
         steps(1, lambda: time.sleep(5))
