@@ -40,6 +40,8 @@ def main():
     right = model.module(images / 255).argmax(1) == labels
     if dist.get_rank() == 0:
         print(f"speed: {speed:.0f} samples/s\ntest accuracy {right.float().mean():.4f}")
+    # If DDP outlives the group, it joins Gloo's threads with the GIL held, and can deadlock.
+    del model
     dist.destroy_process_group()
 
 

@@ -37,4 +37,6 @@ for step in steps:
     after = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     if dist.get_rank() == 0:
         save_file({"loss": loss, "gradients": gradients, "after": after}, f"{folder}/{step}.torch")
+# If DDP outlives the group, it joins Gloo's threads with the GIL held, and can deadlock.
+del parallel
 dist.destroy_process_group()

@@ -65,6 +65,8 @@ def main():
         for each in range(step):
             take_step(unbroken, its_optimizer, each)
         print(f"after {step} steps, off by {(unbroken.weight - model.weight).abs().max():.12f}")
+    # If DDP outlives the group, it joins Gloo's threads with the GIL held, and can deadlock.
+    del parallel
     dist.barrier()
     dist.destroy_process_group()
 
