@@ -190,6 +190,7 @@ class Coordinator {
 
   // Stalls: in coordinator_watching.cpp.
   static std::vector<NodeFile> node_files(const Attempt& attempt);
+  static StallDesk& desk_of(Attempt& attempt, const Member& member);
   void on_progress(Attempt& attempt, const Member& member, protocol::Message& message);
   void tend_desk(Attempt& attempt);
   void note_outlasting_ranks(Attempt& attempt);

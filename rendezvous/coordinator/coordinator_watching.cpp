@@ -1,10 +1,9 @@
 // What the coordinator does about a job that runs, but may not be moving.
 
-#include <fmt/core.h>
+#include <set>
 
 #include "rendezvous/coordinator/coordinator.hpp"
 #include "rendezvous/protocol/overloaded.hpp"
-#include "rendezvous/verdict/wording.hpp"
 
 namespace ddprun {
 
@@ -21,6 +20,11 @@ std::vector<NodeFile> Coordinator::node_files(const Attempt& attempt) {
   return files;
 }
 
+StallDesk& Coordinator::desk_of(Attempt& attempt, const Member& member) {
+  return attempt.desk ? *attempt.desk
+                      : attempt.desk.emplace(node_files(attempt), member.join.timeouts);
+}
+
 void Coordinator::on_progress(Attempt& attempt, const Member& member, protocol::Message& message) {
   const int node_rank = member.assignment.node_rank;
   if (attempt.inquest) {
@@ -28,10 +32,7 @@ void Coordinator::on_progress(Attempt& attempt, const Member& member, protocol::
       attempt.inquest->record_sightings(node_rank, std::move(*sightings));
     return;
   }
-  const auto desk = [&]() -> StallDesk& {
-    return attempt.desk ? *attempt.desk
-                        : attempt.desk.emplace(node_files(attempt), member.join.timeouts);
-  };
+  const auto desk = [&]() -> StallDesk& { return desk_of(attempt, member); };
   std::visit(
       Overloaded{
           [&](const protocol::Standstill& standstill) {
@@ -69,18 +70,14 @@ void Coordinator::tend_desk(Attempt& attempt) {
 
 void Coordinator::note_outlasting_ranks(Attempt& attempt) {
   attempt.outlasting_notice = never;
-  std::vector<int> finished;
-  std::vector<int> running;
+  std::set<int> running;
   for (const Member* node : attempt.nodes) {
     for (int local_rank = 0; local_rank < node->assignment.workers; ++local_rank) {
       const int rank = node->assignment.first_rank + local_rank;
-      (node->part.finished_ranks.contains(rank) ? finished : running).push_back(rank);
+      if (!node->part.finished_ranks.contains(rank)) running.insert(rank);
     }
   }
-  broadcast(protocol::Notice{fmt::format(
-      "{} finished, but {} still running; a rank that waits for a finished one "
-      "waits until its own timeout",
-      rank_list(finished), rank_list(running) + (running.size() == 1 ? " is" : " are"))});
+  desk_of(attempt, *attempt.nodes.front()).on_outlasting(std::move(running));
 }
 
 }  // namespace ddprun

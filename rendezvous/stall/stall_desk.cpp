@@ -57,8 +57,10 @@ void StallDesk::on_sightings(int node_rank, protocol::Sightings sightings) {
 
 std::vector<StallDesk::Action> StallDesk::step(TimePoint now) {
   if (is_surveying_ && (awaited_.empty() || now >= round_deadline_)) close_round(now);
-  if (!is_surveying_ && (now >= next_survey_ || !next_viewers_.empty())) {
+  const bool is_wanted = !next_viewers_.empty() || !next_outlasting_.empty();
+  if (!is_surveying_ && (now >= next_survey_ || is_wanted)) {
     viewers_ = std::exchange(next_viewers_, {});
+    outlasting_ = std::exchange(next_outlasting_, {});
     has_asked_debuggers_ = false;
     for (NodeFile& node : nodes_) node.sightings.reset();
     open_round({}, {}, now);
@@ -86,6 +88,9 @@ void StallDesk::close_round(TimePoint now) {
   const bool is_news =
       stall && is_due(*stall, now) && (!episode_ || episode_->headline != stall->headline);
   SeenRanks wanted = stall && (is_news || ends_job(*stall)) ? stall->culprits : SeenRanks();
+  const SeenRanks running =
+      scene.those([&](const SeenRank& seen) { return outlasting_.contains(seen.rank()); });
+  wanted.insert(wanted.end(), running.begin(), running.end());
   if (!viewers_.empty()) {
     for (const bool waits : {false, true}) {
       const SeenRanks more =
@@ -96,6 +101,7 @@ void StallDesk::close_round(TimePoint now) {
   if (!std::exchange(has_asked_debuggers_, true) && ask_debuggers(wanted, now)) return;
 
   if (!viewers_.empty()) show_picture(scene);
+  if (!running.empty()) show_outlasting(scene, running);
   if (stall && ends_job(*stall)) {
     Cause cause = stall->cause();
     cause.headline +=
@@ -176,6 +182,19 @@ void StallDesk::show_picture(const Scene& scene) {
   if (stall && !stall->advice.empty()) picture.lines.push_back("advice: " + stall->advice);
   for (std::string& line : picture.lines) line = printable(line, 2 * max_line_bytes);
   actions_.emplace_back(Send{{viewers_.begin(), viewers_.end()}, std::move(picture)});
+}
+
+void StallDesk::show_outlasting(const Scene& scene, const SeenRanks& running) {
+  constexpr std::size_t most_stacks = 4;
+  const SeenRanks finished =
+      scene.those([&](const SeenRank& seen) { return !outlasting_.contains(seen.rank()); });
+  protocol::Notice notice{
+      .text = fmt::format("{} finished, but {} {} still running", rank_list(ranks_of(finished)),
+                          rank_list(ranks_of(running)), running.size() == 1 ? "is" : "are"),
+      .details = describe_stacks(running, {}, most_stacks),
+      .advice = "a rank that waits for a finished one waits until its own timeout"};
+  for (std::string& line : notice.details) line = printable(line, 2 * max_line_bytes);
+  actions_.emplace_back(Send{.message = std::move(notice)});
 }
 
 void StallDesk::plan_survey(const std::optional<Stall>& stall, TimePoint now) {

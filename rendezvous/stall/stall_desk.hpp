@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -28,6 +29,8 @@ class StallDesk {
                      const protocol::Timeouts& timeouts, TimePoint now);
   void on_sightings(int node_rank, protocol::Sightings sightings);
   void on_wants_picture(int node_rank) { next_viewers_.insert(node_rank); }
+  // These ranks still run, long after the others have finished.
+  void on_outlasting(std::set<int> ranks) { next_outlasting_ = std::move(ranks); }
 
   std::vector<Action> step(TimePoint now);
   TimePoint next_wake() const { return awaited_.empty() ? next_survey_ : round_deadline_; }
@@ -48,6 +51,7 @@ class StallDesk {
   bool ask_debuggers(const SeenRanks& ranks, TimePoint now);
   void report(const Stall& stall, TimePoint now);
   void show_picture(const Scene& scene);
+  void show_outlasting(const Scene& scene, const SeenRanks& running);
   void plan_survey(const std::optional<Stall>& stall, TimePoint now);
   Duration threshold() const { return timeouts_.stall_threshold().value_or(1h); }
 
@@ -66,6 +70,8 @@ class StallDesk {
   TimePoint next_survey_ = never;
   std::set<int> viewers_;
   std::set<int> next_viewers_;
+  std::set<int> outlasting_;
+  std::set<int> next_outlasting_;
 };
 
 }  // namespace ddprun

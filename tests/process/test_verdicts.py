@@ -105,6 +105,26 @@ def test_a_rank_that_finishes_first_is_no_failure(ddprun):
     job.agreed(0)
 
 
+@pytest.mark.parametrize("sleeper", ["time", "ctypes.PyDLL(None)"], ids=["free", "gil-held"])
+def test_a_rank_that_outlasts_the_others_shows_its_stack(ddprun, sleeper):
+    script = ddprun.script(
+        "outlast.py",
+        "import ctypes, os, time\n"
+        "def upload():\n"
+        "    while open('go', 'w'):\n"
+        f"        {sleeper}.sleep(600)\n"
+        "if os.environ['RANK'] == '3':\n"
+        "    upload()\n"
+        "while not os.path.exists('go'):\n"
+        "    time.sleep(0.01)\n",
+    )
+    job = ddprun.job("--stall-warn", 1, script)
+    for node in job.nodes:
+        node.wait_for(r"still running\n(.*\n)* +rank 3 \(.*\) is sleeping:\n(.*\n)*.* in upload$")
+    job[0].signal(signal.SIGTERM)
+    job.agreed(143)
+
+
 def test_alarming_text_and_handled_exceptions_are_no_failure(ddprun):
     script = ddprun.script(
         "calm.py",
