@@ -56,7 +56,7 @@ Host *
 class Cluster(Network):
     def __init__(self, directory):
         super().__init__(directory, as_root=True)
-        self._servers = []
+        self._servers_by_log = {}
         self._lay_out_files()
         self.login, *self.nodes = self.add("login", *(f"node{n + 1}" for n in range(NODES)))
         for host in self.hosts:
@@ -92,11 +92,17 @@ class Cluster(Network):
             self.run("mknod", self.directory / f"gpu{gpu}", "c", 1, 3)
 
     def _serve(self, host, *command):
-        with open(self.directory / f"{command[0]}-{host.name}.log", "wb") as log:
-            words = [*host.enter, "env", "-i", f"/usr/sbin/{command[0]}", *map(str, command[1:])]
-            self._servers.append(
-                subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        path = self.directory / f"{command[0]}-{host.name}.log"
+        words = [*host.enter, "env", "-i", f"/usr/sbin/{command[0]}", *map(str, command[1:])]
+        with open(path, "wb") as log:
+            # A core dump goes to the working directory, which must not be the checkout.
+            self._servers_by_log[path] = subprocess.Popen(
+                words, cwd=self.directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
+
+    def _check_servers(self):
+        for log, server in self._servers_by_log.items():
+            assert server.poll() is None, f"{log.stem} died:\n{log.read_text()[-2000:]}"
 
     def _start_sshd(self):
         for key in ("host_key", "user_key"):
@@ -130,8 +136,12 @@ class Cluster(Network):
         return done.stdout.strip()
 
     def wait_until_idle(self):
-        states = ["sinfo", "-hN", "-p", "all", "-o", "%t"]
-        wait_until(lambda: self.try_slurm(*states).stdout.split() == ["idle"] * NODES, "idle nodes")
+        def are_idle():
+            self._check_servers()
+            states = self.try_slurm("sinfo", "-hN", "-p", "all", "-o", "%t")
+            return states.stdout.split() == ["idle"] * NODES
+
+        wait_until(are_idle, "idle nodes")
 
     def launchers(self):
         """The names of ddprun's own processes, on any host."""
@@ -150,5 +160,5 @@ class Cluster(Network):
 
     def close(self):
         super().close()
-        for server in self._servers:
+        for server in self._servers_by_log.values():
             server.wait()

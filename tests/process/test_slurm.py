@@ -286,10 +286,22 @@ def test_derived_ports_may_be_taken_even_by_another_job(sbatch, ddprun):
     check_workers(job.output, [1, 1], has_gpus=False)
 
 
-def test_steps_and_jobs_share_nodes(sbatch, tmp_path):
-    meet = f"sh -c 'touch up-$TORCHELASTIC_RUN_ID-$RANK; {UNTIL_GO}'"
-    body = f"srun --overlap ddprun {meet} & srun --overlap ddprun {meet} && wait $!"
-    jobs = [sbatch("-N2 -w node[1-2]", body) for _ in range(2)]
+def test_steps_and_jobs_share_nodes(sbatch, ddprun, tmp_path):
+    # Slurm 22.05's slurmd can die of a double free when it checks two launches at once. So it gets
+    # them in turn, and the launchers wait to start together.
+    task = ddprun.script(
+        "task.sh",
+        f"""#!/bin/bash
+        touch launched-$SLURM_JOB_ID-$SLURM_STEP_ID-$SLURM_NODEID
+        until [ $(ls launched-* | wc -l) = 8 ]; do sleep 0.02; done
+        exec ddprun sh -c 'touch up-$TORCHELASTIC_RUN_ID-$RANK; {UNTIL_GO}'""",
+    )
+    body = f"""srun --overlap {task} &
+        until [ $(ls | grep -c launched-$SLURM_JOB_ID-) = 2 ]; do sleep 0.02; done
+        srun --overlap {task} && wait $!"""
+    jobs = [sbatch("-N2 -w node[1-2]", body)]
+    wait_until(lambda: len(list(tmp_path.glob("launched-*"))) == 4, jobs)
+    jobs.append(sbatch("-N2 -w node[1-2]", body))
     wait_until(lambda: len(list(tmp_path.glob("up-*"))) == 8, jobs)
     (tmp_path / "go").touch()
     assert [job.wait() for job in jobs] == [0, 0], jobs
