@@ -42,9 +42,14 @@ def frozen(freezer, pid):
     with child_of(freezer) as group:
         (group / "cgroup.procs").write_text(str(pid))
         state = group / "freezer.state"
-        try:
+
+        def freeze():
+            # A process that is caught on its way into vfork freezes only when asked again.
             state.write_text("FROZEN")
-            wait_until(lambda: state.read_text() == "FROZEN\n", "the freeze")
+            return state.read_text() == "FROZEN\n"
+
+        try:
+            wait_until(freeze, "the freeze")
             yield
         finally:
             state.write_text("THAWED")

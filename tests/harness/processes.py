@@ -296,7 +296,7 @@ class Launcher:
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 if f"{MARKER}={self.marker}".encode() in (process / "environ").read_bytes():
-                    found[int(process.name)] = (process / "cmdline").read_bytes()
+                    found[int(process.name)] = (process / "cmdline").read_bytes().rstrip(b"\0")
         return found
 
     def kill_survivors(self):
