@@ -38,7 +38,7 @@ def child_of(parent):
 
 @contextlib.contextmanager
 def frozen(freezer, pid):
-    """The v1 freezer holds off even SIGKILL."""
+    """The v1 freezer holds off even SIGKILL. Yields the pid, and any child it forked meanwhile."""
     with child_of(freezer) as group:
         (group / "cgroup.procs").write_text(str(pid))
         state = group / "freezer.state"
@@ -50,7 +50,7 @@ def frozen(freezer, pid):
 
         try:
             wait_until(freeze, "the freeze")
-            yield
+            yield (group / "cgroup.procs").read_text().split()
         finally:
             state.write_text("THAWED")
 

@@ -296,10 +296,10 @@ def test_a_node_with_an_unkillable_process_is_set_aside(starter, finish, need):
     start = starter("1:2", "--max-restarts", 1, "--teardown-timeout", 0.2)
     a, b = start(), start()
     first, second = one_each(0, a, b)
-    with cgroups.frozen(freezer, second.pid):
+    with cgroups.frozen(freezer, second.pid) as pids:
         first.crash()
         assert places(1, a) == [(0, 1, 1)]
-    a.wait_for(f"is set aside: pid {second.pid} .* cannot be killed")
+    a.wait_for(f"is set aside: pid ({'|'.join(pids)}) .* cannot be killed")
     finish(a, b)
 
 
