@@ -193,7 +193,7 @@ class Coordinator {
   static StallDesk& desk_of(Attempt& attempt, const Member& member);
   void on_progress(Attempt& attempt, const Member& member, protocol::Message& message);
   void tend_desk(Attempt& attempt);
-  void note_outlasting_ranks(Attempt& attempt);
+  static void note_outlasting_ranks(Attempt& attempt);
 
   // From one attempt to the next: in coordinator_restarting.cpp.
   Recovery::Circumstances weigh(Attempt& attempt, const Cause& cause);
