@@ -9,7 +9,7 @@ from harness import cgroups
 from harness.attempts import LOOP, WORKER, one_each, workers_in
 from harness.gpus import UUIDS, machine
 from harness.paths import DDPRUN
-from harness.processes import Job, free_port, has_exited, parent_of, wait_until
+from harness.processes import Job, children_of, free_port, has_exited, parent_of, wait_until
 
 
 @pytest.fixture
@@ -306,9 +306,11 @@ def test_a_node_with_an_unkillable_process_is_set_aside(starter, finish, need):
 def test_one_launcher_keeps_spares_and_brings_a_lost_agent_back(ddprun):
     flags = ["--hosts", "localhost,localhost,localhost", "--nnodes", 2, "--max-restarts", 2]
     job = ddprun.start(*flags, *WORKER)
+    job.wait_for("waits as a spare")
     for attempt in range(2):
-        job.wait_for("waits as a spare", attempt + 1)
         worker = workers_in(attempt, job, 2)[1]
+        # One that comes back between two attempts takes a place at once, and is never a spare.
+        wait_until(lambda: len(children_of(job.process.pid)) == 3, "an agent for each host")
         os.kill(parent_of(parent_of(worker.pid)), signal.SIGKILL)
     workers_in(2, job, 2)
     ddprun.go()
