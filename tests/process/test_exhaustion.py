@@ -21,9 +21,10 @@ FILLER = "import sys; open(sys.argv[1], 'wb', 0).writelines([bytes(4096)] * 99)"
 CROWD = """
 import os, socket, time
 address = ("127.0.0.1", int(os.environ["MASTER_PORT"]))
-links = [socket.create_connection(address) for _ in range(40)]
-for link in links:
-    link.sendall(bytes(1))
+links = []
+for _ in range(40):
+    links.append(socket.create_connection(address))
+    links[-1].sendall(bytes(1))  # at once, because silent connections are dropped to make room
 while not os.path.exists("go"):
     time.sleep(0.02)
 """
