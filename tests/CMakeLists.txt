@@ -48,6 +48,11 @@ ddprun_add_test(simulation
 
 include(stand_ins/StandIns.cmake)
 
+# Python loads it, so it must not be built with a sanitizer.
+add_library(late_threads MODULE workers/late_threads.cpp)
+target_compile_features(late_threads PRIVATE cxx_std_20)
+target_link_libraries(late_threads PRIVATE ${CMAKE_DL_LIBS})
+
 if(TARGET ddprun_training)
   foreach(worker collectives dump_gradients kernels runtime_faults)
     add_executable(${worker} workers/${worker}.cpp)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from harness.paths import OLDEST_PYTHON, PYTHON, WORKERS
+from harness.paths import BUILT_WORKERS, OLDEST_PYTHON, PYTHON, WORKERS
 
 
 @pytest.fixture(params=["oldest", "newest"])
@@ -115,6 +115,13 @@ def test_it_imports_nothing_but_built_in_modules(ddprun, python):
     )
     assert "_ddprun_hook" in hooked
     assert hooked - plain <= {"_ddprun_hook", "sitecustomize", "_socket", "atexit", "faulthandler"}
+
+
+def test_a_short_script_succeeds_however_late_threads_start(ddprun, python):
+    # With freed memory overwritten, a thread that uses it is sure to crash.
+    variables = f"LD_PRELOAD={BUILT_WORKERS / 'liblate_threads.so'}", "MALLOC_PERTURB_=165"
+    script = "import _thread; print(_thread._count())"
+    assert ddprun.run("env", *variables, python["PYTHON_EXEC"], "-c", script).stdout == "1\n"
 
 
 def test_no_python_hook_adds_nothing(ddprun):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _FORK_WARNING = r"This process .* is multi-threaded, use of fork"
 # How often to look for an uncaught exception that another excepthook kept to itself.
 _POLL_SECONDS = 1.0
+_THREAD_START_SECONDS = 10.0
 _STACK_SIGNAL = _signal.SIGRTMAX - 3
 _HEADER_BYTES = 8
 
@@ -87,11 +88,15 @@ class _Hook:
 
     def start_answering(self) -> None:
         """A thread can answer while the main one is blocked in C, which a signal handler cannot."""
+        starting = _thread.allocate_lock()
+        starting.acquire()
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
-            _thread.start_new_thread(self._answer_questions, ())
+            _thread.start_new_thread(self._answer_questions, (starting,))
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        # Older Pythons crash if a thread first runs after they have shut down (CPython gh-108987).
+        starting.acquire(timeout=_THREAD_START_SECONDS)
 
     def _watch_sys_exit(self) -> None:
         """Nothing else shows which error a program had caught when it chose to exit."""
@@ -158,7 +163,8 @@ class _Hook:
         # that is no longer ours.
         self._socket.detach()
 
-    def _answer_questions(self) -> None:
+    def _answer_questions(self, starting: _thread.LockType) -> None:
+        starting.release()
         unread = b""
         with _Harmless():
             while self._is_connected():
