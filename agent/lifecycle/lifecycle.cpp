@@ -178,15 +178,16 @@ void Lifecycle::on(StopSignal stop) {
   if (stop.signal == SIGINT && !first_interrupt_) first_interrupt_ = now_;
   if (stop_ || verdict_) return;
 
-  stop_ = StopRequest{.signal = stop.signal, .host = join_.host, .at = now_};
+  StopRequest request{.signal = stop.signal, .host = join_.host, .at = now_};
+  if (standing_) request.node_rank = attempt_.assignment.node_rank;
+  stop_ = request;
   // A spare only leaves.
   if (!is_spare() || join_.hosts_server) send(protocol::Stop{stop.signal});
-  if (standing_) stop_->node_rank = attempt_.assignment.node_rank;
   if (standing_ || (has_started() && join_.hosts_server)) {
     verdict_due_ = std::min(verdict_due_, now_ + timing::answer);
   } else {
     if (has_started()) say(join_.host + " was a spare, so the stop concerns no other node");
-    conclude({.causes = {stop_cause(*stop_)}});
+    conclude({.causes = {stop_cause(request)}});
   }
 }
 

@@ -101,17 +101,18 @@ void Coordinator::resume(Attempt& attempt, LinkId link, Applicant applicant,
 void Coordinator::stop_waiting_for_absent() {
   absent_until_ = never;
   if (!attempt_) return;
+  Attempt& attempt = *attempt_;
   // Until now, a node that was about to start might have been one that is left behind.
-  if (!attempt_->inquest) broadcast(protocol::Start{});
-  if (attempt_->absent_nodes == 0) return;
+  if (!attempt.inquest) broadcast(protocol::Start{});
+  if (attempt.absent_nodes == 0) return;
   std::vector<int> absent;
-  for (const Member* node : attempt_->nodes) {
+  for (const Member* node : attempt.nodes) {
     if (node->part.is_absent) absent.push_back(node->assignment.node_rank);
   }
   broadcast(protocol::Notice{fmt::format(
       "{} did not come back to the rendezvous server, so the verdict will cover only the others",
       rank_list(absent, "node"))});
-  end_if_finished(*attempt_);
+  end_if_finished(attempt);
 }
 
 // When every node falls silent at once, it is the server that is cut off.

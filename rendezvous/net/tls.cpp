@@ -74,8 +74,10 @@ SSL_CTX* tls_context() {
 void load_tls() { tls_context(); }
 
 struct TlsSession::State {
-  ~State() { OPENSSL(SSL_free)(ssl); }
+  ~State() { free_ssl(ssl); }
 
+  // Looked up here, because a destructor could not report that it is missing.
+  decltype(&SSL_free) free_ssl = OPENSSL(SSL_free);
   std::string key;
   SSL* ssl = OPENSSL(SSL_new)(tls_context());
   BIO* incoming = OPENSSL(BIO_new)(OPENSSL(BIO_s_mem)());

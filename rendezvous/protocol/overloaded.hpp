@@ -4,7 +4,7 @@ namespace ddprun {
 
 // Joins lambdas into one visitor for std::visit.
 template <class... Handlers>
-struct Overloaded : Handlers... {
+struct Overloaded : Handlers... {  // NOLINT(misc-multiple-inheritance)
   using Handlers::operator()...;
 };
 

@@ -40,8 +40,9 @@ Scene::Scene(const std::vector<NodeFile>& nodes) : nodes_(nodes) {
       ranks_.push_back(
           {&node, {.rank = node.first_rank + local, .doing = "on a node that does not answer"}});
     }
-    if (!node.sightings) continue;
-    for (const Sighting& sighting : node.sightings->ranks) {
+    const auto& sightings = node.sightings;
+    if (!sightings) continue;
+    for (const Sighting& sighting : sightings->ranks) {
       const int local = sighting.rank - node.first_rank;
       if (local >= 0 && local < node.worker_count) ranks_[first + local].sighting = sighting;
     }

@@ -40,7 +40,8 @@ std::string Store::answer(ClientId client, Request& request) {
   std::vector<std::string>& values = request.values;
   switch (request.operation) {
     case Operation::validate:
-      if (request.number != validation_magic) throw BadRequest("its greeting is wrong");
+      if (std::cmp_not_equal(request.number, validation_magic))
+        throw BadRequest("its greeting is wrong");
       return {};
     case Operation::ping: return pack(static_cast<std::uint32_t>(request.number));
     case Operation::set:

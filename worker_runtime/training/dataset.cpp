@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include <fmt/core.h>
 #include <zlib.h>
@@ -51,7 +52,7 @@ LabelledImages load_part(const fs::path& directory, const std::string& part, int
     throw Error(fmt::format("{} is too large: the limits are {} pixels an image and 2^31 images",
                             images_path, most_features));
   }
-  if (features != 0 && static_cast<int>(size) != features) {
+  if (features != 0 && std::cmp_not_equal(size, features)) {
     throw Error(fmt::format("{} has {} pixels an image, but the training images have {}",
                             images_path, size, features));
   }

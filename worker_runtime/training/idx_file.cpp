@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <memory>
+#include <utility>
 
 #include <fmt/core.h>
 #include <zlib.h>
@@ -33,7 +34,7 @@ class Input {
       bytes.resize(std::min(count, before + step));
       const auto wanted = static_cast<unsigned>(bytes.size() - before);
       const int size = gzread(file_.get(), &bytes[before], wanted);
-      has_more = size == static_cast<int>(wanted);
+      has_more = std::cmp_equal(size, wanted);
       bytes.resize(before + std::max(size, 0));
     }
     int status = Z_OK;
@@ -70,7 +71,7 @@ IdxArray read_idx_file(const std::string& path) {
 
   IdxArray array;
   std::size_t count = 1;
-  for (int dimension = 0; dimension < magic[3]; ++dimension) {
+  for (unsigned dimension = 0; dimension < magic[3]; ++dimension) {
     std::size_t size = 0;
     for (const std::uint8_t byte : input.read_header(4)) size = size << 8 | byte;
     if (size == 0) input.fail("is empty: its header has a dimension of size 0");

@@ -9,18 +9,18 @@
 
 using namespace stand_in;
 
-struct Mark {
-  cudaStream_t stream = nullptr;
-  bool was_asked = false;
-  std::optional<std::chrono::steady_clock::time_point> reached_at;
-
-  bool pursue() const {
-    if (!reached_at) run(stream, [this] { return reached_at.has_value(); });
-    return reached_at.has_value();
-  }
-};
-
 struct CUevent_st {  // NOLINT(readability-identifier-naming)
+  struct Mark {
+    cudaStream_t stream = nullptr;
+    bool was_asked = false;
+    std::optional<std::chrono::steady_clock::time_point> reached_at;
+
+    bool pursue() const {
+      if (!reached_at) run(stream, [this] { return reached_at.has_value(); });
+      return reached_at.has_value();
+    }
+  };
+
   int device = current_device();
   std::shared_ptr<Mark> mark;
 };
@@ -122,7 +122,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   require(event->device == stream->device, "an event and its stream are on different devices");
-  event->mark = std::make_shared<Mark>(Mark{stream});
+  event->mark = std::make_shared<CUevent_st::Mark>(CUevent_st::Mark{stream});
   enqueue(stream, "cudaEventRecord", [mark = event->mark] {
     mark->reached_at = std::chrono::steady_clock::now();
     return true;
