@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <thread>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -36,18 +38,20 @@ Doing blocked_on(const std::string& what) {
           what.empty() ? "blocked on I/O" : "blocked on I/O (" + what + ")"};
 }
 
-Doing read_system_call(int pid, bool is_uninterruptible) {
+// Nothing, if the process has woken meanwhile.
+std::optional<Doing> read_system_call(int pid, bool is_uninterruptible) {
   const std::string channel = proc::read_file(fmt::format("/proc/{}/wchan", pid));
   if (channel == "wait_for_partner" || channel == "fifo_open")
     return blocked_on("opening a FIFO whose other end is not open");
 
   // The call's number, then its arguments in hex. Reading it takes the right to trace.
   const std::string text = proc::read_file(fmt::format("/proc/{}/syscall", pid));
+  if (text.starts_with("running")) return std::nullopt;
   const std::string number = text.substr(0, text.find(' '));
   const long call = parse_number<long>(number).value_or(-1);
   const std::uint64_t argument = proc::find_number(text, number + " 0x", 16).value_or(0);
   if (is_sleep(call, argument) || contains(channel, "nanosleep"))
-    return {Activity::sleeping, "sleeping"};
+    return Doing{Activity::sleeping, "sleeping"};
 
   const bool reads = is_among(call, {SYS_read, SYS_readv, SYS_pread64, SYS_preadv});
   if (reads || is_among(call, {SYS_write, SYS_writev, SYS_pwrite64, SYS_fsync, SYS_fdatasync})) {
@@ -60,14 +64,15 @@ Doing read_system_call(int pid, bool is_uninterruptible) {
   if (call == SYS_openat) return blocked_on("opening a file");
   if (is_uninterruptible) return blocked_on("in the kernel, uninterruptibly");
   if (is_among(call, {SYS_wait4, SYS_waitid}))
-    return {Activity::blocked_on_io, "waiting for a child process"};
+    return Doing{Activity::blocked_on_io, "waiting for a child process"};
   if (call == SYS_futex || contains(channel, "futex"))
-    return {Activity::waiting, "waiting for a lock or another thread"};
-  return {Activity::waiting, "waiting for a socket or a pipe"};
+    return Doing{Activity::waiting, "waiting for a lock or another thread"};
+  return Doing{Activity::waiting, "waiting for a socket or a pipe"};
 }
 
 struct Glances {
   std::string main_states;
+  std::vector<Doing> waits;
   std::map<int, int> times_running;  // by thread
   std::uint64_t first_ticks = 0;
   std::uint64_t last_ticks = 0;
@@ -79,17 +84,28 @@ void glance_at(int pid, Glances& seen) {
   if (seen.main_states.empty()) seen.first_ticks = process->cpu_ticks;
   seen.last_ticks = process->cpu_ticks;
   seen.main_states += process->state;
+  if (process->state != 'R') {
+    if (const auto wait = read_system_call(pid, process->state == 'D')) seen.waits.push_back(*wait);
+  }
   for (const int thread : proc::running_threads(pid)) ++seen.times_running[thread];
 }
 
-Doing conclude(int pid, const Glances& seen) {
+// The most common activity, in its most common words.
+Doing most_common(const std::vector<Doing>& doings) {
+  return std::ranges::max(doings, {}, [&](const Doing& doing) {
+    return std::pair(std::ranges::count(doings, doing.activity, &Doing::activity),
+                     std::ranges::count(doings, doing.text, &Doing::text));
+  });
+}
+
+Doing conclude(const Glances& seen) {
   const auto mostly = [&](char state) {
     return 2 * std::ranges::count(seen.main_states, state) > glances;
   };
   if (seen.main_states.empty()) return {};
   if (mostly('T') || mostly('t')) return {Activity::stopped, "stopped, by a signal or a debugger"};
-  if (mostly('R')) return {Activity::computing, "computing"};
-  const Doing doing = read_system_call(pid, mostly('D'));
+  if (mostly('R') || seen.waits.empty()) return {Activity::computing, "computing"};
+  const Doing doing = most_common(seen.waits);
   const bool another_computes = seen.last_ticks > seen.first_ticks + 1 &&
                                 std::ranges::any_of(seen.times_running, [](const auto& each) {
                                   return each.second == glances;
@@ -109,7 +125,7 @@ std::vector<Doing> watch_activity(const std::vector<int>& pids) {
   }
   std::vector<Doing> all;
   all.reserve(pids.size());
-  for (std::size_t at = 0; at < pids.size(); ++at) all.push_back(conclude(pids[at], seen[at]));
+  for (const Glances& each : seen) all.push_back(conclude(each));
   return all;
 }
 

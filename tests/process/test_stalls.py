@@ -169,6 +169,16 @@ def test_a_stopped_rank_of_train_is_named_and_the_job_goes_on(ddprun):
     stop(job)
 
 
+def test_a_rank_that_often_wakes_is_not_said_to_wait_for_a_socket(ddprun):
+    doze = "import time\nprint('dozing')\nwhile True: time.sleep(0.003); sum(range(40000))"
+    job = ddprun.job("--rdzv-id", ddprun.marker, ddprun.script("doze.py", doze), nodes=1, workers=1)
+    job[0].wait_for("dozing")
+    looks = "".join(ddprun.command("status", ddprun.marker, "--stacks").stdout for _ in range(20))
+    # On busy cores it may mostly be waiting for one, which counts as computing.
+    assert re.search("is (sleeping|computing)", looks) and "for a socket" not in looks, looks
+    stop(job)
+
+
 def test_a_rank_of_train_that_is_blocked_on_its_data(ddprun, tmp_path):
     idx.write_dataset(tmp_path / "0")
     shutil.copytree(tmp_path / "0", tmp_path / "1")
