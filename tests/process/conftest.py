@@ -10,7 +10,7 @@ from harness import hosts
 from harness.cluster import Cluster
 from harness.gpus import HAS_EMULATION, machine, real_uuids
 from harness.paths import DDPRUN, PYTHON
-from harness.processes import Launcher, wait_until
+from harness.processes import Job, Launcher, wait_until
 from harness.servers import Lab
 
 
@@ -26,6 +26,8 @@ def ddprun(tmp_path):
     """Every test that starts ddprun also asserts that no process or scratch file outlives it."""
     with Launcher(tmp_path) as launcher:
         yield launcher
+        # pytest shortens an assertion's message, but shows all of this beside a failure.
+        print(Job(launcher.nodes[-8:]))
         assert launcher.survivors() == {}
         assert list(launcher.scratch.glob("ddprun-??????")) == []
 
