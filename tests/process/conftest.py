@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import hosts
+from harness import hosts, processes
 from harness.cluster import Cluster
 from harness.gpus import HAS_EMULATION, machine, real_uuids
 from harness.paths import DDPRUN, PYTHON
@@ -30,6 +30,13 @@ def ddprun(tmp_path):
         print(Job(launcher.nodes[-8:]))
         assert launcher.survivors() == {}
         assert list(launcher.scratch.glob("ddprun-??????")) == []
+
+
+@pytest.fixture
+def long_run(monkeypatch):
+    """For a job whose arithmetic alone can outlast a wait on busy cores. Other waits stay shorter
+    than ddprun's default timeouts, so that no test passes by sitting one out."""
+    monkeypatch.setattr(processes, "PATIENCE", 3 * processes.PATIENCE)
 
 
 @pytest.fixture

@@ -75,6 +75,7 @@ def test_buckets_accumulation_and_compression_keep_the_gradients(ddprun, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("long_run")
 def test_steps_match_pytorchs_ddp_at_several_points_of_a_run(ddprun):
     steps = [0, 1, 40, 234, 300]
     folder, records = record_steps(ddprun, FASHION_MNIST, 2, steps, "clip=1")
@@ -94,6 +95,7 @@ def test_steps_match_pytorchs_ddp_at_several_points_of_a_run(ddprun):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("long_run")
 def test_whole_runs_agree_loosely_with_pytorchs_ddp(ddprun):
     ours = ddprun.run("--nproc-per-node", 2, "train", "--steps", 300)
     theirs = ddprun.run(

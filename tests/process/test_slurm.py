@@ -403,6 +403,7 @@ def test_a_killed_launcher_takes_its_step_with_it(on_login, ddprun):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("long_run")
 def test_lightning_saves_itself_and_is_requeued(sbatch, cluster, tmp_path):
     job = sbatch(
         "-N2 --requeue", f"srun ddprun --shutdown-timeout 1 {WORKERS / 'lightning_requeue.py'}"

@@ -181,6 +181,7 @@ def test_every_flag_of_torchrun_is_known():
 
 @pytest.mark.parametrize("framework", ["ddp", "lightning", "accelerate"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("long_run")
 def test_an_unmodified_program_trains_across_two_hosts(ddprun, network, framework):
     job = ddprun.job(WORKERS / "frameworks.py", framework, hosts=network.add("gpu01", "gpu02"))
     job.agreed(0)

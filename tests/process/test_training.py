@@ -19,6 +19,7 @@ HAS_CUDA_BACKEND = (BUILD / "lib/ddprun/libddprun_backend_cuda.so").exists()
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("long_run")
 def test_the_headline_command_trains_fashion_mnist(ddprun, network):
     # One test host stands for the machine, so that the default port is certain to be free.
     (machine,) = network.add("workstation")
@@ -26,9 +27,6 @@ def test_the_headline_command_trains_fashion_mnist(ddprun, network):
     first = ddprun.spawn(command)
     first.wait_for("1 of 2 nodes joined; waiting for node rank 1")
     second = ddprun.spawn(command)
-    # On busy cores the whole run takes longer than one wait allows.
-    for epoch in range(1, 6):
-        first.wait_for(f"epoch {epoch}/5")
     assert (first.wait(), second.wait()) == (0, 0), (first, second)
 
     assert "data: Fashion-MNIST, 60000 training and 10000 test images" in first.stdout
