@@ -34,6 +34,13 @@ ProgressTracker::News ProgressTracker::take(const std::vector<ProgressSample>& s
   return news;
 }
 
+Duration ProgressTracker::still_for(int local_rank,
+                                    const std::optional<protocol::Pulse>& latest) const {
+  const Rank& rank = ranks_.at(local_rank);
+  const ProgressSample sample{.pulse = latest};
+  return !sample.is_blind() && has_moved(rank, sample) ? Duration() : rank.still_for;
+}
+
 bool ProgressTracker::has_moved(const Rank& rank, const ProgressSample& sample) {
   const ProgressSample& before = rank.at_last_move;
   if (before.is_blind() != sample.is_blind()) return true;

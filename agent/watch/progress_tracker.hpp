@@ -34,7 +34,8 @@ class ProgressTracker {
   // `elapsed` leaves out any time in which the agent did not run.
   News take(const std::vector<ProgressSample>& samples, Duration elapsed);
 
-  Duration still_for(int local_rank) const { return ranks_.at(local_rank).still_for; }
+  // `latest` may be newer than the last poll.
+  Duration still_for(int local_rank, const std::optional<protocol::Pulse>& latest) const;
   bool is_idle(int local_rank) const { return ranks_.at(local_rank).at_last_move.is_blind(); }
 
  private:

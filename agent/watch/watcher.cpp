@@ -15,10 +15,14 @@ constexpr int polls_per_ras_query = 3;
 // A program that holds the GIL for this many polls tells no more than one without a hook.
 constexpr int polls_until_mute = 5;
 
-ProgressSample sample_of(const Worker& worker) {
-  ProgressSample sample{.is_alive = worker.is_alive() && worker.process.pid() != 0};
+std::optional<protocol::Pulse> pulse_of(const Worker& worker) {
   const Registrant* const trainer = worker.trainer();
-  if (trainer != nullptr && trainer->stream) sample.pulse = trainer->pulse;
+  return trainer != nullptr && trainer->stream ? trainer->pulse : std::nullopt;
+}
+
+ProgressSample sample_of(const Worker& worker) {
+  ProgressSample sample{.is_alive = worker.is_alive() && worker.process.pid() != 0,
+                        .pulse = pulse_of(worker)};
   if (!sample.is_alive || !sample.is_blind()) return sample;
   for (const int pid : proc::family_of(worker.process.pid()))
     sample.cpu_ticks += proc::stat_of(pid).value_or(proc::Stat{}).cpu_ticks;
@@ -97,7 +101,7 @@ void Watcher::survey(protocol::Survey request) {
 void Watcher::on_surveyed(int round, std::vector<Sighting> ranks) {
   protocol::Sightings sightings{.round = round, .ranks = std::move(ranks)};
   for (int local = 0; local < std::ssize(sightings.ranks); ++local) {
-    sightings.ranks[local].still_for = tracker_.still_for(local);
+    sightings.ranks[local].still_for = tracker_.still_for(local, pulse_of(workers_[local]));
     sightings.ranks[local].is_idle = tracker_.is_idle(local);
   }
   if (ras_) {

@@ -135,6 +135,12 @@ def test_a_stall_is_reported_with_back_off_until_the_job_moves_again(ddprun, fif
         assert times[0] >= 1 and times[1] >= times[0] + 1.5
 
 
+def test_a_wait_that_ends_just_as_it_is_looked_into_is_not_blamed_on_the_next(ddprun):
+    job = ddprun.job("--stall-timeout", 5, WORKERS / "torch_moves_on.py", nodes=1, workers=2)
+    job.agreed(0)
+    assert job[0].stdout.count("moved on") == 2
+
+
 @pytest.mark.parametrize(
     ("fault", "kind", "doing", "where"),
     [

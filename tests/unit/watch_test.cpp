@@ -30,6 +30,17 @@ TEST_CASE("a rank stands still only while it may be waiting and its counters do 
   CHECK(standing_after(1, 3).empty());
 }
 
+TEST_CASE("a rank that has moved since the last poll has not stood still") {
+  ProgressTracker tracker(2, 10s);
+  for (int poll = 0; poll <= 60; ++poll)
+    tracker.take({{.pulse = protocol::Pulse{7, true}}, {}}, 1s);
+  CHECK(tracker.still_for(0, protocol::Pulse{7, true}) == 60s);
+  CHECK(tracker.still_for(0, std::nullopt) == 60s);
+  CHECK(tracker.still_for(0, protocol::Pulse{8, true}) == 0s);
+  CHECK(tracker.still_for(1, protocol::Pulse{}) == 61s);
+  CHECK(tracker.still_for(1, protocol::Pulse{1, true}) == 0s);
+}
+
 TEST_CASE("a rank that tells nothing stands still when it neither computes nor prints") {
   ProgressTracker tracker(3, 10s);
   std::vector<int> standing;

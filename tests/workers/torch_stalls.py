@@ -29,6 +29,14 @@ def spin(seconds):
         pass
 
 
+def wait_for_all_imports():
+    """Importing takes longer on some ranks than a test's --stall-warn."""
+    open(f"imported.{os.environ['RANK']}", "w").close()
+    while not all(os.path.exists(f"imported.{n}") for n in range(int(os.environ["WORLD_SIZE"]))):
+        spin(0.001)
+        time.sleep(0.01)
+
+
 def hold_up(scenario):
     if scenario == "sleep":
         time.sleep(600)
@@ -91,13 +99,10 @@ def main():
     options = parser.parse_args()
     scenario, is_chosen = options.scenario, options.rank == os.environ["RANK"]
 
-    # Importing takes longer on some ranks than a test's --stall-warn. DDP would import more later.
+    # DDP would import this later.
     if scenario not in WITHOUT_DDP:
         importlib.import_module("torch._dynamo")
-    open(f"imported.{os.environ['RANK']}", "w").close()
-    while not all(os.path.exists(f"imported.{n}") for n in range(int(os.environ["WORLD_SIZE"]))):
-        spin(0.001)
-        time.sleep(0.01)
+    wait_for_all_imports()
     if scenario == "late" and is_chosen:
         time.sleep(600)
     dist.init_process_group(BACKEND)

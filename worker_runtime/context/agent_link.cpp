@@ -39,7 +39,11 @@ AgentLink::~AgentLink() {
 void AgentLink::listen(protocol::AgentConnection& connection) {
   const auto take = Overloaded{
       [&](protocol::Poll) { connection.tell(log_.pulse()); },
-      [&](protocol::Look) { connection.tell(log_.position()); },
+      [&](protocol::Look) {
+        const Position position = log_.position();
+        connection.tell(log_.pulse());
+        connection.tell(position);
+      },
       [&](protocol::Posting& posting) {
         const std::scoped_lock lock(mutex_);
         postings_[{posting.rank, posting.key}] = std::move(posting.value);

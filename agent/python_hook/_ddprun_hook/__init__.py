@@ -187,7 +187,9 @@ class _Hook:
             self._tell_pulse()
         elif b'"look"' in message:
             with self._lock:
-                self._send("position", self._position_of_failure or self._position(with_stack=True))
+                position = self._position_of_failure or self._position(with_stack=True)
+                self._tell_pulse()
+                self._send("position", position)
         elif not self._report_if_failed():
             self._answer()
 
