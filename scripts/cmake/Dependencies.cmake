@@ -2,6 +2,11 @@
 
 find_package(Threads REQUIRED)
 
+# conda-forge's compiler brings no plain `ar`, and CMake would notice only at the first link.
+if(NOT CMAKE_AR)
+  set(CMAKE_AR "${CMAKE_CXX_COMPILER_AR}")
+endif()
+
 macro(ddprun_require name version debian_package conda_package)
   if(NOT ${name}_HEADERS)
     find_package(${name} ${version} CONFIG QUIET)

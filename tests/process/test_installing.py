@@ -68,6 +68,12 @@ def test_cmake_install(ddprun, tmp_path):
     check_example(ddprun, tmp_path / "moved since")
 
 
+def test_without_a_plain_ar_the_compilers_own_is_used(tmp_path):
+    run("cmake", "-S", ROOT, "-B", tmp_path, "-GNinja", "-DCMAKE_AR=", "-DDDPRUN_CUDA=OFF")
+    archiver = re.search(r"(\S*) qc ", (tmp_path / "CMakeFiles/rules.ninja").read_text())[1]
+    assert shutil.which(archiver)
+
+
 def test_the_debian_package(ddprun, tmp_path):
     run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path, cwd=tmp_path)
     (package,) = tmp_path.glob("ddprun_*.deb")
