@@ -51,6 +51,7 @@ add_library(ddprun_launcher STATIC
   servers/metrics_server.cpp
   servers/rendezvous.cpp
   servers/server_host.cpp
+  site/account.cpp
   site/atomic_file.cpp
   site/config_file.cpp
   site/host_file.cpp

@@ -1,7 +1,5 @@
 #include "launcher/fan_out/daemon_plan.hpp"
 
-#include <pwd.h>
-
 #include <algorithm>
 
 #include <fmt/core.h>
@@ -11,6 +9,7 @@
 #include "launcher/daemon/gpu_grant.hpp"
 #include "launcher/fan_out/daemon_transport.hpp"
 #include "launcher/fan_out/fan_out_plan.hpp"
+#include "launcher/site/account.hpp"
 #include "launcher/site/key_file.hpp"
 #include "rendezvous/coordinator/admission.hpp"
 #include "rendezvous/verdict/wording.hpp"
@@ -66,11 +65,6 @@ std::vector<Daemon> choose_daemons(const std::vector<Daemon>& daemons, protocol:
   throw NoNodes(fmt::format("it needs {}, but {} can take it", counted(nodes.min, "node"),
                             chosen.empty() ? "none" : fmt::format("only {}", chosen.size())),
                 reasons);
-}
-
-std::string user_name() {
-  const passwd* const account = getpwuid(getuid());
-  return account != nullptr ? account->pw_name : std::to_string(getuid());
 }
 
 }  // namespace
@@ -143,7 +137,7 @@ FanOut plan_daemons(CommandLine& line, const SiteConfig& config, const Installat
                                .to_the_end = true,
                                .bond = detaches ? Bond::until_started : Bond::for_life};
   service::Start start{.follow = follow,
-                       .user = user_name(),
+                       .user = own_user_name(),
                        .command = plan.run.agent.command_text,
                        .nodes = static_cast<int>(daemons.size()),
                        .gpus = gpus,

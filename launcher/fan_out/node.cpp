@@ -16,6 +16,7 @@
 #include "launcher/plan/meeting.hpp"
 #include "launcher/plan/run_plan.hpp"
 #include "launcher/report/report_file.hpp"
+#include "launcher/site/account.hpp"
 #include "rendezvous/net/tls.hpp"
 #include "rendezvous/protocol/descriptors.hpp"
 #include "rendezvous/verdict/causes.hpp"
@@ -47,10 +48,13 @@ std::optional<tether::Order> await_order(tether::Reader& reader) {
 void take_on_surroundings(const tether::Order& order) {
   const char* const directory = order.directory.text.c_str();
   if (chdir(directory) != 0) {
-    throw std::runtime_error(fmt::format(
-        "cannot enter the working directory {}: {}; create it there, or start from one that every "
-        "node has",
-        directory, error_text(errno)));
+    const int error = errno;
+    const std::string fix =
+        error == EACCES
+            ? fmt::format("open it to the account {}, which runs the job", own_user_name())
+            : "create it there, or start from one that every node has";
+    throw std::runtime_error(fmt::format("cannot enter the working directory {}: {}; {}", directory,
+                                         error_text(error), fix));
   }
   setenv("PWD", directory, 1);
   for (const Bytes& entry : order.environment) {

@@ -25,13 +25,15 @@ bool stderr_is_journal() {
 }
 
 // Also notes the port that the kernel chose.
-std::unique_ptr<net::Listener> listen_at(net::EventLoop& loop, net::Endpoint& address) {
+std::unique_ptr<net::Listener> listen_at(net::EventLoop& loop, net::Endpoint& address,
+                                         std::string_view flag) {
   try {
     std::unique_ptr<net::Listener> listener = net::Listener::tcp(loop, address.host, address.port);
     address.port = listener->port();
     return listener;
   } catch (const std::system_error& error) {
-    throw std::runtime_error(port_cause(address.port, error.code()).summary);
+    throw std::runtime_error(fmt::format("{}; choose another with {}",
+                                         port_cause(address.port, error.code()).summary, flag));
   }
 }
 
@@ -51,13 +53,13 @@ net::Endpoint read_listen_address(const Setting& setting, int default_port) {
 ServerHost::ServerHost(const CommandLine& line, net::Endpoint address)
     : logs_to_journal_(stderr_is_journal()),
       address_(std::move(address)),
-      door_(listen_at(loop_, address_), junk_) {
+      door_(listen_at(loop_, address_, "--listen"), junk_) {
   raise_soft_limits();
   survive_failed_writes();
   if (const Setting* const setting = line.find("metrics")) {
     metrics_address_ = read_listen_address(*setting, -1);
     if (metrics_address_.port < 0) reject(*setting, "ADDR:PORT");
-    metrics_listener_ = listen_at(loop_, metrics_address_);
+    metrics_listener_ = listen_at(loop_, metrics_address_, "--metrics");
   }
 }
 

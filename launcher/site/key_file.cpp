@@ -2,10 +2,14 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
 
 #include <fmt/core.h>
 
 #include "launcher/cli/usage_error.hpp"
+#include "launcher/site/account.hpp"
 #include "launcher/site/user_file.hpp"
 #include "rendezvous/net/tls.hpp"
 #include "rendezvous/protocol/text.hpp"
@@ -16,16 +20,34 @@ namespace {
 
 constexpr std::size_t key_bytes = 32;
 
+std::string advice_for_unreadable(const std::string& path) {
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0)
+    return errno == ENOENT ? "; copy the cluster's key there, or make one with ddprun keygen" : "";
+  if (access(path.c_str(), R_OK) == 0) return "";
+  if ((status.st_mode & S_IRGRP) == 0)
+    return fmt::format("; its owner must let a group of {}'s read it", own_user_name());
+  return fmt::format("; {} must join the group {}, and then log in again", own_user_name(),
+                     group_name(status.st_gid));
+}
+
+std::string key_text(const Setting& file) {
+  try {
+    return lowercase(trim(as_plain_lines(read_user_file(file))));
+  } catch (const UsageError& error) {
+    throw UsageError(error.what() + advice_for_unreadable(file.value));
+  }
+}
+
 }  // namespace
 
 std::string read_key_file(const Setting& file) {
-  std::string key = lowercase(trim(as_plain_lines(read_user_file(file))));
+  std::string key = key_text(file);
   struct stat status{};
   if (stat(file.value.c_str(), &status) == 0 && (status.st_mode & (S_IROTH | S_IWOTH)) != 0) {
     throw UsageError(
         fmt::format("everyone can read or write the key '{}', and whoever holds it can run "
-                    "programs; make a new "
-                    "one with ddprun keygen, or chmod o-rw it",
+                    "programs; make a new one with ddprun keygen, or chmod o-rw it",
                     file.value));
   }
   if (key.size() != 2 * key_bytes || !from_hex(key)) {
@@ -38,6 +60,12 @@ std::string read_key_file(const Setting& file) {
 
 void write_new_key(const std::string& path) {
   const std::string line = random_hex(key_bytes) + "\n";
+  const std::filesystem::path folder = std::filesystem::path(path).parent_path();
+  std::error_code error;
+  if (!folder.empty()) std::filesystem::create_directories(folder, error);
+  if (error)
+    throw UsageError(
+        fmt::format("cannot make the folder '{}': {}", folder.native(), error.message()));
   const UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file && errno == EEXIST) {
     throw UsageError(

@@ -10,7 +10,7 @@ namespace ddprun {
 
 std::string read_key_file(const Setting& file);
 
-// Never over an existing file.
+// Never over an existing file. It makes the folder if need be.
 void write_new_key(const std::string& path);
 
 }  // namespace ddprun

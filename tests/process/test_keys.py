@@ -37,6 +37,25 @@ def test_keygen_and_who_may_read_a_key(ddprun, lab):
     assert "does not hold a key" in refusal and "hunter2" not in refusal
 
 
+def test_a_missing_key_is_explained_and_keygen_makes_its_folder(ddprun):
+    with_key = ["--hosts", "localhost,localhost", "--key-file", "new/folder/key", "true"]
+    refusal = ddprun.command(*with_key, exit_code=2).stderr
+    assert "No such file or directory; copy the cluster's key there, or make one" in refusal
+    ddprun.command("keygen", "new/folder/key")
+    ddprun.command(*with_key)
+    refusal = ddprun.command("keygen", "new/folder/key/below", exit_code=2).stderr
+    assert "cannot make the folder 'new/folder/key'" in refusal
+
+
+@pytest.mark.parametrize("server", ["daemon", "rendezvous"])
+@pytest.mark.parametrize(("flag", "other"), [("--listen", "--metrics"), ("--metrics", "--listen")])
+def test_a_server_whose_port_is_taken_names_the_flag(ddprun, lab, server, flag, other):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        ports = [flag, f"127.0.0.1:{holder.getsockname()[1]}", other, "127.0.0.1:0"]
+        refusal = ddprun.command(server, "--key-file", lab.key, *ports, exit_code=125).stderr
+    assert f"(pid {os.getpid()}); choose another with {flag}" in refusal
+
+
 def test_a_wrong_key_starts_nothing(ddprun, lab):
     (daemon,) = lab.add_daemons("")
     ddprun.command("keygen", "other")

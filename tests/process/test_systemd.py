@@ -17,6 +17,16 @@ from harness.systemd import Systemd
 WAITER = """echo ready as $(id -un); until [ -e go ]; do sleep 0.02; done
 [ $RANK != 3 ] || exit 7; exec sleep 600"""
 
+# What user@.service does, without PAM and logind.
+USER_MANAGER = """[Service]
+Type=notify
+User=alice
+Delegate=yes
+RuntimeDirectory=alice
+Environment=XDG_RUNTIME_DIR=/run/alice
+ExecStart=/usr/lib/systemd/systemd --user
+"""
+
 
 @pytest.fixture
 def prefix(tmp_path):
@@ -46,6 +56,44 @@ def nodes(prefix, need):
         for machine in machines:
             machine.close()
         network.close()
+
+
+def add_alice(node):
+    """Returns a function that runs a shell command as her, and gives all its output."""
+    node.run("systemd-sysusers", "--inline", "u alice - - /home/alice")
+    node.run("install", "-d", "-m", "700", "-o", "alice", "/home/alice")
+    become = ["HOME=/home/alice", "XDG_RUNTIME_DIR=/run/alice", "setpriv", "--init-groups"]
+    become += ["--reuid=alice", "--regid=alice"]
+    return lambda line, **options: node.run(*become, "sh", "-c", f"exec 2>&1; {line}", **options)
+
+
+def test_a_user_is_told_how_to_get_in(nodes):
+    node = nodes[0]
+    as_alice = add_alice(node)
+    node.run("systemctl", "start", "ddprun-daemon")
+    submit = "ddprun submit --hosts gpu01 true"
+    assert "alice must join the group ddprun, and then log in" in as_alice(submit, check=False)
+    node.run("systemd-sysusers", "--inline", "m alice ddprun")
+    assert "open it to the account ddprun" in as_alice(f"cd; {submit}", check=False)
+    assert "job succeeded" in as_alice(f"ddprun logs -f --hosts gpu01 $({submit} 2>/dev/null)")
+    node.run("chmod", "600", "/etc/ddprun/key")
+    assert "its owner must let a group of alice's read it" in as_alice(submit, check=False)
+
+
+def test_the_user_unit_runs_jobs_as_the_user_and_they_outlive_its_restart(nodes):
+    node = nodes[0]
+    as_alice = add_alice(node)
+    node.write("units/alice.service", USER_MANAGER)
+    node.run("systemctl", "start", "ddprun-daemon", "alice")
+    as_alice("""ddprun keygen ~/.config/ddprun/key && cd ~/.config/ddprun
+        echo '{"daemons": ["gpu01:29601"], "key_file": "key"}' > config.json
+        echo 'OPTIONS=--listen :29601' > daemon.env
+        systemctl --user enable --now ddprun-daemon""")
+    job = as_alice("cd; ddprun submit sh -c 'until [ -e go ]; do sleep 0.02; done; id' 2>/dev/null")
+    as_alice("systemctl --user restart ddprun-daemon && touch ~/go")
+    output = as_alice(f"ddprun logs -f {job}")
+    assert "(alice)" in output and "job succeeded" in output
+    wait_until(lambda: "listening on :29601" in node.journal("--identifier=ddprun"), "the log")
 
 
 def test_from_submit_to_verdict_with_the_daemons_killed_mid_run(nodes):
