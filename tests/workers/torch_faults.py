@@ -80,15 +80,16 @@ def main():
     dist.barrier()
     print(f"ready {dist.get_rank()} {os.getpid()}")
     due = time.monotonic() + options.after
+    held = []
     for step in itertools.count():
         values = torch.ones(100, device="cuda" if options.cuda else "cpu")
         dist.all_reduce(values, group=group if options.timeout < 120 else None)
         assert values[0] == dist.get_world_size()
+        held = [each for each in held if each() is not None] + [weakref.ref(values)]
         if step >= 3 and fault and time.monotonic() >= due:
-            # If Gloo's thread lets go of a tensor while Python shuts down, the process aborts.
-            held = weakref.ref(values)
+            # If one of Gloo's threads lets go of any tensor while Python shuts down, it aborts.
             del group, values
-            while held() is not None and not options.cuda:
+            while any(each() is not None for each in held) and not options.cuda:
                 time.sleep(0.001)
             go_wrong(fault)
         if step >= 3 and options.idle:
