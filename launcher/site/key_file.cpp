@@ -22,11 +22,13 @@ constexpr std::size_t key_bytes = 32;
 
 std::string advice_for_unreadable(const std::string& path) {
   struct stat status{};
-  if (stat(path.c_str(), &status) != 0)
-    return errno == ENOENT ? "; copy the cluster's key there, or make one with ddprun keygen" : "";
-  if (access(path.c_str(), R_OK) == 0) return "";
-  if ((status.st_mode & S_IRGRP) == 0)
-    return fmt::format("; its owner must let a group of {}'s read it", own_user_name());
+  const int error = stat(path.c_str(), &status) == 0 ? 0 : errno;
+  if (error == ENOENT) return "; copy the cluster's key there, or make one with ddprun keygen";
+  if (error == EACCES) return fmt::format("; open the folders above it to {}", own_user_name());
+  if (error != 0 || access(path.c_str(), R_OK) == 0) return "";
+  if (status.st_uid == getuid()) return "; chmod u+r it";
+  if ((status.st_mode & S_IRGRP) == 0 || status.st_gid == 0)
+    return fmt::format("; chgrp it to a group of {}'s, and chmod 640 it", own_user_name());
   return fmt::format("; {} must join the group {}, and then log in again", own_user_name(),
                      group_name(status.st_gid));
 }
@@ -62,7 +64,7 @@ void write_new_key(const std::string& path) {
   const std::string line = random_hex(key_bytes) + "\n";
   const std::filesystem::path folder = std::filesystem::path(path).parent_path();
   std::error_code error;
-  if (!folder.empty()) std::filesystem::create_directories(folder, error);
+  if (!folder.empty() && !path.ends_with('/')) std::filesystem::create_directories(folder, error);
   if (error)
     throw UsageError(
         fmt::format("cannot make the folder '{}': {}", folder.native(), error.message()));

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -76,19 +77,30 @@ def test_a_user_is_told_how_to_get_in(nodes):
     node.run("systemd-sysusers", "--inline", "m alice ddprun")
     assert "open it to the account ddprun" in as_alice(f"cd; {submit}", check=False)
     assert "job succeeded" in as_alice(f"ddprun logs -f --hosts gpu01 $({submit} 2>/dev/null)")
-    node.run("chmod", "600", "/etc/ddprun/key")
-    assert "its owner must let a group of alice's read it" in as_alice(submit, check=False)
+    for slip, advice in (
+        ("chmod 600 key", "chgrp it to a group of alice's, and chmod 640 it"),
+        ("chmod 640 key; chgrp root key", "chgrp it to a group of alice's"),
+        ("chown alice key; chmod 200 key", "chmod u+r it"),
+        ("chmod 700 .", "open the folders above it to alice"),
+    ):
+        node.run("sh", "-c", f"cd /etc/ddprun; {slip}")
+        refusal = as_alice("ddprun ps --hosts gpu01 --key-file /etc/ddprun/key", check=False)
+        assert f"Permission denied; {advice}" in refusal
 
 
-def test_the_user_unit_runs_jobs_as_the_user_and_they_outlive_its_restart(nodes):
+def test_the_user_unit_runs_jobs_as_the_user_and_they_outlive_its_restart(nodes, prefix):
     node = nodes[0]
     as_alice = add_alice(node)
     node.write("units/alice.service", USER_MANAGER)
     node.run("systemctl", "start", "ddprun-daemon", "alice")
+    shutil.copytree(prefix, node.directory / "installed", symlinks=True)
+    as_alice("cp -r installed ~/.local")
     as_alice("""ddprun keygen ~/.config/ddprun/key && cd ~/.config/ddprun
         echo '{"daemons": ["gpu01:29601"], "key_file": "key"}' > config.json
         echo 'OPTIONS=--listen :29601' > daemon.env
-        systemctl --user enable --now ddprun-daemon""")
+        systemctl --user enable --now ~/.local/lib/systemd/user/ddprun-daemon.service""")
+    pid = as_alice("systemctl --user show --value --property=MainPID ddprun-daemon")
+    assert node.run("readlink", f"/proc/{pid}/exe") == "/home/alice/.local/bin/ddprun"
     job = as_alice("cd; ddprun submit sh -c 'until [ -e go ]; do sleep 0.02; done; id' 2>/dev/null")
     as_alice("systemctl --user restart ddprun-daemon && touch ~/go")
     output = as_alice(f"ddprun logs -f {job}")
