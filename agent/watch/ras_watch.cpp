@@ -14,6 +14,8 @@ namespace ddprun {
 namespace {
 
 constexpr Duration query_timeout = 10s;
+// A survey cannot wait for long. NCCL is slow above all while a rank does not answer it.
+constexpr Duration refresh_timeout = 1s;
 constexpr std::size_t longest_reply = std::size_t{64} << 20;
 constexpr std::size_t most_lags = 8;
 
@@ -34,7 +36,7 @@ int reserve_loopback_port(UniqueFd& holder) {
 }  // namespace
 
 RasWatch::RasWatch(net::EventLoop& loop, Environment& environment)
-    : loop_(loop), endpoint_{"127.0.0.1"}, deadline_(loop) {
+    : loop_(loop), endpoint_{"127.0.0.1"}, deadline_(loop), refresh_deadline_(loop) {
   constexpr const char* variable = "NCCL_RAS_ADDR";
   if (const auto given = environment.find(variable); given != environment.end()) {
     const std::size_t colon = given->second.rfind(':');
@@ -54,6 +56,17 @@ void RasWatch::query() {
                                   [this](std::unique_ptr<net::Stream> stream, const std::string&) {
                                     on_connected(std::move(stream));
                                   });
+}
+
+void RasWatch::refresh(net::Callback done) {
+  on_refreshed_ = std::move(done);
+  refresh_deadline_.after(refresh_timeout, [this] { end_refresh(); });
+  query();
+}
+
+void RasWatch::end_refresh() {
+  refresh_deadline_.cancel();
+  if (on_refreshed_) std::exchange(on_refreshed_, nullptr)();
 }
 
 void RasWatch::on_connected(std::unique_ptr<net::Stream> stream) {
@@ -90,6 +103,7 @@ void RasWatch::compare(NcclLags found) {
   }
   lags_ = std::move(found);
   is_asking_ = false;
+  end_refresh();
 }
 
 std::vector<NcclLag> RasWatch::lags() const {

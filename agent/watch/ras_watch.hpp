@@ -20,6 +20,8 @@ class RasWatch {
 
   // Does nothing while the last query is out.
   void query();
+  // Queries, and calls back when there is a reply or none is coming soon.
+  void refresh(net::Callback done);
   void forget() { lags_.clear(); }
 
   // Those that two queries found unchanged, the oldest first.
@@ -29,6 +31,7 @@ class RasWatch {
   void on_connected(std::unique_ptr<net::Stream> stream);
   void on_closed();
   void compare(NcclLags found);
+  void end_refresh();
 
   net::EventLoop& loop_;
   UniqueFd reserved_port_;
@@ -37,6 +40,8 @@ class RasWatch {
   std::unique_ptr<net::Dial> dial_;
   std::unique_ptr<net::Stream> stream_;
   net::Timer deadline_;
+  net::Callback on_refreshed_;
+  net::Timer refresh_deadline_;
   std::string reply_;
   NcclLags lags_;
   TimePoint last_reply_;

@@ -92,10 +92,17 @@ bool Watcher::nccl_sees_stall(bool is_any_blind) {
 }
 
 void Watcher::survey(protocol::Survey request) {
-  surveyor_.emplace(loop_, workers_, std::move(request.debug_ranks),
-                    [this, round = request.round](std::vector<Sighting> ranks) {
-                      on_surveyed(round, std::move(ranks));
-                    });
+  const auto look = [this, request = std::move(request)] {
+    surveyor_.emplace(loop_, workers_, request.debug_ranks,
+                      [this, round = request.round](std::vector<Sighting> ranks) {
+                        on_surveyed(round, std::move(ranks));
+                      });
+  };
+  if (ras_ && !ras_->lags().empty()) {
+    ras_->refresh(look);
+  } else {
+    look();
+  }
 }
 
 void Watcher::on_surveyed(int round, std::vector<Sighting> ranks) {

@@ -33,9 +33,9 @@ inline constexpr Duration unkillable = 5s;
 // How long an agent waits for a worker's position, and for a debugger's account of its stack.
 inline constexpr Duration position = 1500ms;
 inline constexpr Duration debugger = 3s;
-// How long the server waits for sightings, and a user for the picture that two rounds give.
+// How long the server waits for sightings, and a user for a picture, which may queue.
 inline constexpr Duration survey = position + answer;
-inline constexpr Duration picture = 3 * survey + debugger;
+inline constexpr Duration picture = 4 * survey + debugger;
 
 inline Duration progress_poll(Duration stall_threshold) {
   return std::clamp<Duration>(stall_threshold / 30, 50ms, 2s);

@@ -62,10 +62,14 @@ std::vector<StallDesk::Action> StallDesk::step(TimePoint now) {
     viewers_ = std::exchange(next_viewers_, {});
     outlasting_ = std::exchange(next_outlasting_, {});
     has_asked_debuggers_ = false;
-    for (NodeFile& node : nodes_) node.sightings.reset();
-    open_round({}, {}, now);
+    survey_all(now);
   }
   return std::exchange(actions_, {});
+}
+
+void StallDesk::survey_all(TimePoint now) {
+  for (NodeFile& node : nodes_) node.sightings.reset();
+  open_round({}, {}, now);
 }
 
 void StallDesk::open_round(std::vector<int> nodes, std::vector<int> debug_ranks, TimePoint now) {
@@ -81,13 +85,17 @@ void StallDesk::open_round(std::vector<int> nodes, std::vector<int> debug_ranks,
 void StallDesk::close_round(TimePoint now) {
   is_surveying_ = false;
   awaited_.clear();
+  std::optional<std::vector<NodeFile>> earlier = std::exchange(unconfirmed_, std::nullopt);
+  const bool is_confirmed = earlier && find_stall(Scene(nodes_), threshold());
+  if (is_confirmed) nodes_ = std::move(*earlier);
   const Scene scene(nodes_);
   const std::optional<Stall> stall =
       standing_.empty() ? std::nullopt : find_stall(scene, threshold());
 
   const bool is_news =
       stall && is_due(*stall, now) && (!episode_ || episode_->headline != stall->headline);
-  SeenRanks wanted = stall && (is_news || ends_job(*stall)) ? stall->culprits : SeenRanks();
+  const bool would_blame = stall && (is_news || ends_job(*stall));
+  SeenRanks wanted = would_blame ? stall->culprits : SeenRanks();
   const SeenRanks running =
       scene.those([&](const SeenRank& seen) { return outlasting_.contains(seen.rank()); });
   wanted.insert(wanted.end(), running.begin(), running.end());
@@ -102,6 +110,13 @@ void StallDesk::close_round(TimePoint now) {
 
   if (!viewers_.empty()) show_picture(scene);
   if (!running.empty()) show_outlasting(scene, running);
+  viewers_.clear();
+  outlasting_.clear();
+  if (would_blame && !is_confirmed) {
+    unconfirmed_ = nodes_;
+    survey_all(now);
+    return;
+  }
   if (stall && ends_job(*stall)) {
     Cause cause = stall->cause();
     cause.headline +=
@@ -110,7 +125,7 @@ void StallDesk::close_round(TimePoint now) {
   } else if (stall && is_due(*stall, now)) {
     report(*stall, now);
   }
-  plan_survey(stall, now);
+  plan_survey(scene, stall, now);
 }
 
 bool StallDesk::is_due(const Stall& stall, TimePoint now) const {
@@ -197,10 +212,17 @@ void StallDesk::show_outlasting(const Scene& scene, const SeenRanks& running) {
   actions_.emplace_back(Send{.message = std::move(notice)});
 }
 
-void StallDesk::plan_survey(const std::optional<Stall>& stall, TimePoint now) {
+void StallDesk::plan_survey(const Scene& scene, const std::optional<Stall>& stall, TimePoint now) {
   earliest_survey_ = now + threshold() / 8;
   next_survey_ = standing_.empty() ? never : now + threshold();
-  if (!stall) return;
+  if (!stall) {
+    // NCCL's count can be younger than the standstill that led to the survey.
+    const std::optional<Stall> young =
+        standing_.empty() ? std::nullopt : find_stall(scene, threshold() / 2);
+    if (young && young->waited < threshold())
+      next_survey_ = std::max(earliest_survey_, now + threshold() - young->waited);
+    return;
+  }
   next_survey_ = episode_ ? episode_->next_report : never;
   if (!episode_ && timeouts_.stall_warn) next_survey_ = now + *timeouts_.stall_warn - stall->waited;
   if (timeouts_.stall) {

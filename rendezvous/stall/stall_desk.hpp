@@ -44,6 +44,7 @@ class StallDesk {
     std::set<int> witnesses;  // ranks that stood still in it, and have not moved since
   };
 
+  void survey_all(TimePoint now);
   void open_round(std::vector<int> nodes, std::vector<int> debug_ranks, TimePoint now);
   void close_round(TimePoint now);
   bool is_due(const Stall& stall, TimePoint now) const;
@@ -52,10 +53,13 @@ class StallDesk {
   void report(const Stall& stall, TimePoint now);
   void show_picture(const Scene& scene);
   void show_outlasting(const Scene& scene, const SeenRanks& running);
-  void plan_survey(const std::optional<Stall>& stall, TimePoint now);
+  void plan_survey(const Scene& scene, const std::optional<Stall>& stall, TimePoint now);
   Duration threshold() const { return timeouts_.stall_threshold().value_or(1h); }
 
   std::vector<NodeFile> nodes_;
+  // Ranks answer at different moments, so a job that moves on meanwhile can show a stall that never
+  // was. These sightings count only if the next survey finds ranks still waiting.
+  std::optional<std::vector<NodeFile>> unconfirmed_;
   protocol::Timeouts timeouts_;
   std::map<int, std::vector<int>> standing_;  // by node rank
   std::optional<Episode> episode_;

@@ -135,10 +135,17 @@ def test_a_stall_is_reported_with_back_off_until_the_job_moves_again(ddprun, fif
         assert times[0] >= 1 and times[1] >= times[0] + 1.5
 
 
-def test_a_wait_that_ends_just_as_it_is_looked_into_is_not_blamed_on_the_next(ddprun):
-    job = ddprun.job("--stall-timeout", 5, WORKERS / "torch_moves_on.py", nodes=1, workers=2)
+@pytest.mark.parametrize("scenario", ["next-wait", "late-answer"])
+@pytest.mark.slow
+def test_a_wait_that_ends_just_as_it_is_looked_into_ends_no_job(ddprun, scenario):
+    job = ddprun.job("--stall-timeout", 5, WORKERS / "torch_moves_on.py", scenario, nodes=1)
     job.agreed(0)
     assert job[0].stdout.count("moved on") == 2
+
+
+@pytest.mark.slow
+def test_a_call_that_follows_long_local_work_has_only_just_begun(ddprun):
+    ddprun.job("--stall-timeout", 5, STALLS, "gather", 1, nodes=1).agreed(0)
 
 
 @pytest.mark.parametrize(
@@ -266,6 +273,13 @@ def test_nccls_own_counts_name_the_rank(ddprun, scenario, kind, text):
 def test_counts_that_move_and_an_old_nccl_raise_no_alarm(ddprun, scenario):
     job = ddprun.job("--stall-timeout", 1, WORKERS / "ras_stand_in.py", scenario, 3, env=machine())
     job.agreed(0)
+
+
+@pytest.mark.slow
+def test_counts_that_have_just_moved_on_end_no_job(ddprun):
+    late = [WORKERS / "ras_stand_in.py", "late", 1]
+    # A debugger would take so long that the next regular query came first.
+    ddprun.job("--stall-timeout", 20, *late, nodes=1, env=machine(PATH="/none")).agreed(0)
 
 
 def test_each_job_has_its_own_ras_address_unless_one_is_given(ddprun):

@@ -82,6 +82,15 @@ struct DeskRun {
     }
   }
 
+  // With the sightings as they are. The desk must have nothing else to say.
+  void answer_survey() {
+    const std::vector<StallDesk::Action> actions = desk.step(now);
+    REQUIRE(actions.size() == 1);
+    const protocol::Message& message = std::get<StallDesk::Send>(actions.front()).message;
+    job.of_node(0).round = std::get<protocol::Survey>(message).round;
+    desk.on_sightings(0, job.of_node(0));
+  }
+
   void take(const StallDesk::Action& action) {
     if (const auto* const cause = std::get_if<Cause>(&action)) {
       ending = now - began;
@@ -217,6 +226,26 @@ TEST_CASE("the stall timeout holds, whatever the warning's limit") {
     CHECK(run.ending == 100s);
     CHECK(run.said.size() == (warn == 60s ? 1U : 0U));
   }
+}
+
+TEST_CASE("a job that moves on between two ranks' answers is neither blamed nor ended") {
+  DeskRun run({.stall = 60s});
+  run.job.world_of(2).entered = 18;
+  run.job[2].still_for = 0s;
+  REQUIRE(contains(run.job.cause().summary, "it does not finish"));
+  run.answer_survey();
+
+  for (Sighting& rank : run.job.of_node(0).ranks) rank.still_for = 0s;
+  run.answer_survey();
+  CHECK(run.desk.step(run.now).empty());
+}
+
+TEST_CASE("a stall that is found too young is looked at again when it comes of age") {
+  DeskRun run({});
+  for (Sighting& rank : run.job.of_node(0).ranks) rank.still_for = 50s;
+  run.answer_survey();
+  CHECK(run.desk.step(run.now).empty());
+  CHECK(run.desk.next_wake() == run.now + 10s);
 }
 
 TEST_CASE("a straggler is named once, and chance names nobody") {

@@ -14,13 +14,15 @@ from pathlib import Path
 
 SCENARIO, ODD = sys.argv[1], int(sys.argv[2])
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+# The odd rank catches up just after the reply that shows it to be this many seconds behind.
+LATE_BY = 20.2
 
 
-def status(query):
+def status(progress):
     ranks = []
     for rank in range(SIZE):
         counts = dict.fromkeys(["Broadcast", "Reduce", "AllGather", "ReduceScatter"], 0)
-        counts["AllReduce"] = 18 + (query if SCENARIO == "moving" else 0) - (rank == ODD)
+        counts["AllReduce"] = 18 + progress - (rank == ODD)
         counts["Broadcast"] = int(SCENARIO == "mismatch" and rank == ODD)
         pid = int(Path(f"pid.{rank}").read_text())
         # A communicator has its own numbers for ranks.
@@ -36,17 +38,23 @@ def status(query):
 def serve():
     host, port = os.environ["NCCL_RAS_ADDR"].rsplit(":", 1)
     with socket.create_server((host, int(port)), reuse_port=True) as server:
+        progress, times = 0, []
         for query in itertools.count():
             with server.accept()[0] as client, client.makefile() as commands:
+                is_late = SCENARIO == "late" and query > 0 and times[-1] - times[0] >= LATE_BY
+                progress += SCENARIO == "moving" or is_late
+                times.append(time.monotonic())
+                if SCENARIO == "late":
+                    print("not idle")
                 is_json = False
                 for command in map(str.strip, commands):
                     if command.endswith("STATUS"):
-                        client.sendall((status(query) if is_json else "Job summary\n").encode())
+                        client.sendall((status(progress) if is_json else "Job summary\n").encode())
                         break
                     is_known = SCENARIO != "old" or command.startswith("TIMEOUT")
                     is_json = is_known and command == "SET FORMAT json"
                     client.sendall(b"OK\n" if is_known else b"ERROR: Unknown command\n")
-            if query == 20 and SCENARIO in ("moving", "old"):
+            if (query == 20 and SCENARIO in ("moving", "old")) or (is_late and progress == 2):
                 return
 
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 BATCHES = 12
-WITHOUT_DDP = ("late", "groups", "receive", "healthy", "straggle", "forever")
+WITHOUT_DDP = ("late", "groups", "receive", "healthy", "gather", "straggle", "forever")
 DEVICE, BACKEND = ("cuda", "nccl") if "--cuda" in sys.argv else ("cpu", "gloo")
 
 
@@ -76,6 +76,18 @@ def steps(count, pause):
         values.cpu()
 
 
+class SlowToPickle:
+    def __reduce__(self):
+        time.sleep(1.5)
+        return int, ()
+
+
+def gather_after_evaluating(is_chosen):
+    steps(1, lambda: None)
+    time.sleep(7.5 if is_chosen else 6)
+    dist.all_gather_object([None] * dist.get_world_size(), 0 if is_chosen else SlowToPickle())
+
+
 def groups(is_chosen):
     """Rank 0 waits for rank 1, which waits for rank 2. Rank 3 is busy in a group of its own."""
     first, second, alone = dist.new_group([0, 1]), dist.new_group([1, 2]), dist.new_group([3])
@@ -118,6 +130,8 @@ def main():
         groups(is_chosen)
     elif scenario == "receive":
         time.sleep(600) if is_chosen else dist.recv(ones(1), int(options.rank))
+    elif scenario == "gather":
+        gather_after_evaluating(is_chosen)
     elif scenario == "healthy":
         steps(1, lambda: spin(5))
         steps(1, lambda: time.sleep(5))

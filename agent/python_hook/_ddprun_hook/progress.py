@@ -111,8 +111,8 @@ class Pulse:
         # A group's first collective adds to a table that the recorder reads without its lock.
         is_settled = [bool(count) for count in counts] == [bool(count) for count in self._counts]
         statuses = _statuses(groups) if is_settled else []
-        # These calls can wait without raising any count.
-        place = (counts, call if call in (_INITIALISING, "new_group") else "")
+        # A call can wait, or work for long, before it raises any count.
+        place = (counts, call)
         if place != self._place or (statuses != self._statuses and self._statuses):
             self._moves += 1
         self._place, self._counts, self._statuses = place, counts, statuses
