@@ -27,6 +27,7 @@ ddprun_add_test(unit_tests
   unit/devices_test.cpp
   unit/evidence_test.cpp
   unit/host_test.cpp
+  unit/listener_test.cpp
   unit/output_test.cpp
   unit/protocol_test.cpp
   unit/recovery_test.cpp

@@ -292,17 +292,31 @@ void Listener::accept(StreamHandler handler) {
 void Listener::on_shortage(Callback callback) { state_->on_shortage = std::move(callback); }
 
 void Listener::arm() {
-  state_->acceptor.async_wait(Acceptor::wait_read, lifetime_.guard([this](error_code) {
-    accept_now();
-    if (!state_->retry.is_set()) arm();
-  }));
+  state_->acceptor.async_wait(Acceptor::wait_read,
+                              lifetime_.guard([this](error_code) { take_turn(0); }));
 }
 
-void Listener::accept_now() {
+// The loop serves sockets in the order in which they became ready, so after a crowd has come in,
+// the listener would wait until all of it is heard, while the kernel's queue overflows. Posted work
+// does not stand in that line: it runs after each 128 sockets.
+void Listener::take_turn(int unheard) {
+  constexpr int heard_between_turns = 64;
+  unheard += accept_now() - heard_between_turns;
+  if (state_->retry.is_set()) return;
+  if (unheard > 0) {
+    asio::post(state_->acceptor.get_executor(),
+               lifetime_.guard([this, unheard] { take_turn(unheard); }));
+  } else {
+    arm();
+  }
+}
+
+int Listener::accept_now() {
   // The kernel's usual backlog. A connection that finds it full is retried only a second later.
   constexpr int batch = 4096;
   error_code error;
-  for (int accepted = 0; accepted < batch && !error; ++accepted) {
+  int accepted = 0;
+  for (; accepted < batch; ++accepted) {
     Socket socket = state_->acceptor.accept(error);
     if (error) break;
     state_->handler(std::make_unique<Stream>(std::make_shared<Stream::State>(std::move(socket))));
@@ -311,6 +325,7 @@ void Listener::accept_now() {
   if (error && error != asio::error::would_block) state_->retry.after(100ms, [this] { arm(); });
   if (error == asio::error::no_descriptors && state_->on_shortage)
     std::exchange(state_->on_shortage, nullptr)();
+  return accepted;
 }
 
 int Listener::port() const {

@@ -95,13 +95,14 @@ class Listener {
   // Called the first time that connections must wait for want of descriptors.
   void on_shortage(Callback callback);
 
-  // Accepts the connections that are already waiting, without waiting for the loop.
-  void accept_now();
+  // Accepts the connections that are already waiting, without waiting for the loop. Returns how many.
+  int accept_now();
 
   int port() const;
 
  private:
   void arm();
+  void take_turn(int unheard);
 
   std::unique_ptr<State> state_;
   Lifetime lifetime_;
