@@ -61,7 +61,8 @@ add_library(ddprun_launcher STATIC
   site/slurm_queries.cpp
   site/slurm_tasks.cpp
   site/srun_call.cpp
-  site/user_file.cpp)
+  site/user_file.cpp
+  site/working_directory.cpp)
 ddprun_expose_headers(ddprun_launcher launcher)
 target_compile_definitions(ddprun_launcher PUBLIC DDPRUN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ddprun_launcher

@@ -1,7 +1,6 @@
 #include "launcher/fan_out/fan_out_plan.hpp"
 
 #include <algorithm>
-#include <filesystem>
 
 #include <fmt/core.h>
 
@@ -12,6 +11,7 @@
 #include "launcher/fan_out/variables.hpp"
 #include "launcher/plan/meeting.hpp"
 #include "launcher/site/user_file.hpp"
+#include "launcher/site/working_directory.hpp"
 #include "rendezvous/coordinator/admission.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
@@ -28,15 +28,6 @@ std::vector<Host> read_hosts(const CommandLine& line) {
   } catch (const UsageError& error) {
     throw UsageError(fmt::format("--hosts: {}", error.what()));
   }
-}
-
-// As the shell spells it, since a link on this machine may be a plain directory on another.
-std::string working_directory() {
-  std::error_code ignored;
-  const std::string spelt = environment_variable("PWD").value_or("");
-  return spelt.starts_with('/') && std::filesystem::equivalent(spelt, ".", ignored)
-             ? spelt
-             : std::filesystem::current_path().native();
 }
 
 tether::Order make_order(const CommandLine& line) {

@@ -8,6 +8,7 @@
 
 #include "agent/process/tool.hpp"
 #include "launcher/cli/usage_error.hpp"
+#include "launcher/site/working_directory.hpp"
 #include "rendezvous/protocol/text.hpp"
 #include "rendezvous/verdict/causes.hpp"
 
@@ -22,6 +23,14 @@ bool is_file(const fs::path& path) {
 }
 
 bool may(int mode, const fs::path& path) { return access(path.c_str(), mode) == 0; }
+
+std::string about_working_directory() {
+  try {
+    return "the working directory there is " + working_directory();
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+}
 
 class Resolver {
  public:
@@ -59,11 +68,7 @@ class Resolver {
 
  private:
   Result script() const {
-    if (!may(F_OK, name_)) {
-      std::error_code ignored;
-      return not_found(name_,
-                       "the working directory there is " + fs::current_path(ignored).native());
-    }
+    if (!may(F_OK, name_)) return not_found(name_, about_working_directory());
     if (!may(R_OK, name_)) return cannot_run("it cannot be read", "check its permissions");
     return under_python({name_});
   }

@@ -18,6 +18,7 @@
 #include "launcher/servers/servers.hpp"
 #include "launcher/site/config_file.hpp"
 #include "launcher/site/key_file.hpp"
+#include "launcher/site/working_directory.hpp"
 #include "rendezvous/net/background.hpp"
 #include "rendezvous/verdict/wording.hpp"
 
@@ -143,8 +144,9 @@ int daemon_command(const CommandLine& line) {
   const Setting* const listen = line.find("listen");
   const Setting* const directory = line.find("state-dir");
 
-  const JobStore store(
-      std::filesystem::absolute(directory != nullptr ? directory->value : own_state_directory()));
+  const std::filesystem::path state =
+      directory != nullptr ? directory->value : own_state_directory();
+  const JobStore store(state.is_absolute() ? state : working_directory() / state);
   try {
     store.lock();
   } catch (const std::system_error& error) {

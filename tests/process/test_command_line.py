@@ -164,3 +164,20 @@ def test_dry_run_says_what_would_fail(ddprun):
         "would fail: 'nothing' was not found"
         in ddprun.run("--dry-run", "nothing", exit_code=127).stdout
     )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "exit_code"),
+    [
+        ("train.py", 127),
+        ("--hosts localhost,localhost true", 125),
+        ("submit true", 125),
+        ("daemon --key-file $KEY --state-dir state --listen 127.0.0.1:0", 125),
+    ],
+)
+def test_a_working_directory_that_was_removed_is_named(ddprun, tmp_path, arguments, exit_code):
+    ddprun.command("keygen", "key")
+    line = f'mkdir gone; cd gone; rmdir ../gone; exec "$0" {arguments}'
+    node = ddprun.spawn(["sh", "-c", line, DDPRUN], env={"KEY": tmp_path / "key"})
+    assert node.wait() == exit_code, node
+    assert "the working directory has been removed; cd to one by its full path" in node.stderr
