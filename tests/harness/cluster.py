@@ -4,6 +4,7 @@ The servers are the packages that scripts/test unpacked, laid over /usr where on
 them. Their /etc and /run are private too, so no site's Slurm, key or ssh config is in reach.
 """
 
+import os
 import subprocess
 
 from harness.hosts import Network
@@ -11,6 +12,7 @@ from harness.paths import UNPACKED
 from harness.processes import wait_until
 
 NODES = 3
+ALICE = 61000  # the id of an ordinary user, who has no home on these hosts
 SLURM_CONF = """
 ClusterName=test
 SlurmctldHost=login
@@ -34,7 +36,7 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 SSHD_CONF = """
 HostKey {directory}/host_key
-AuthorizedKeysFile {directory}/user_key.pub
+AuthorizedKeysFile {directory}/%u_key.pub
 StrictModes no
 UsePAM no
 PasswordAuthentication no
@@ -45,7 +47,7 @@ SSH_CONF = """
 Host alias
   HostName node2
 Host *
-  IdentityFile {directory}/user_key
+  IdentityFile {directory}/%u_key
   IdentitiesOnly yes
   GlobalKnownHostsFile {directory}/known_hosts
   UserKnownHostsFile /dev/null
@@ -57,6 +59,7 @@ class Cluster(Network):
     def __init__(self, directory):
         super().__init__(directory, as_root=True)
         self._servers_by_log = {}
+        directory.chmod(0o711)  # every user needs munge's socket
         self._lay_out_files()
         self.login, *self.nodes = self.add("login", *(f"node{n + 1}" for n in range(NODES)))
         for host in self.hosts:
@@ -69,7 +72,8 @@ class Cluster(Network):
         etc = self.directory / "etc"
         files = {
             "passwd": f"root:x:0:0::{self.directory}:/bin/bash\n"
-            "sshd:x:99:99::/run/sshd:/bin/false\nnobody:x:65534:65534::/:/bin/sh\n",
+            "sshd:x:99:99::/run/sshd:/bin/false\nnobody:x:65534:65534::/:/bin/sh\n"
+            f"alice:x:{ALICE}:{ALICE}::/home/absent:/bin/bash\n",
             "slurm/slurm.conf": SLURM_CONF.format(directory=self.directory),
             "slurm/gres.conf": f"Name=gpu File={self.directory}/gpu[0-3]\n",
             "slurm/plugstack.conf": "",
@@ -105,8 +109,9 @@ class Cluster(Network):
             assert server.poll() is None, f"{log.stem} died:\n{log.read_text()[-2000:]}"
 
     def _start_sshd(self):
-        for key in ("host_key", "user_key"):
+        for key in ("host_key", "root_key", "alice_key"):
             self.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.directory / key)
+        os.chown(self.directory / "alice_key", ALICE, ALICE)
         public = (self.directory / "host_key.pub").read_text()
         (self.directory / "known_hosts").write_text(f"* {public}")
         for node in self.nodes:
@@ -134,6 +139,10 @@ class Cluster(Network):
         done = self.try_slurm(*command)
         assert done.returncode == 0, done
         return done.stdout.strip()
+
+    def cancel(self, *filters):
+        for user in ("root", "alice"):
+            self.try_slurm("scancel", f"--user={user}", *filters)
 
     def wait_until_idle(self):
         def are_idle():

@@ -72,11 +72,11 @@ def cluster(running_cluster, ddprun):
     ddprun.environment["PATH"] = f"{DDPRUN.parent}:/usr/bin:/usr/sbin"
     del ddprun.environment["CUDA_VISIBLE_DEVICES"]
     yield running_cluster
-    running_cluster.try_slurm("scancel", "--user=root", "--state=PENDING")
+    running_cluster.cancel("--state=PENDING")
     try:
         wait_until(lambda: not running_cluster.launchers(), "the launchers to exit")
     finally:
-        running_cluster.try_slurm("scancel", "--user=root")
+        running_cluster.cancel()
         running_cluster.wait_until_idle()
 
 
