@@ -95,7 +95,7 @@ class Listener {
   // Called the first time that connections must wait for want of descriptors.
   void on_shortage(Callback callback);
 
-  // Accepts the connections that are already waiting, without waiting for the loop. Returns how many.
+  // Accepts and counts the connections that are already waiting, without waiting for the loop.
   int accept_now();
 
   int port() const;
