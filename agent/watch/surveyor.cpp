@@ -25,6 +25,13 @@ void keep_last(std::vector<T>& values, std::size_t count) {
                values.end() - static_cast<std::ptrdiff_t>(std::min(count, values.size())));
 }
 
+std::vector<std::string> dump_files(const std::deque<Worker>& workers) {
+  std::vector<std::string> files;
+  files.reserve(workers.size());
+  for (const Worker& worker : workers) files.push_back(worker.files.crash_file + ".stack");
+  return files;
+}
+
 std::vector<std::string> dumped_stack(const std::string& file) {
   std::vector<std::string> frames = crashed_thread_frames(split(proc::read_file(file), '\n'));
   for (std::string& frame : frames) frame = replaced(trim(frame), " in ", ", in ");
@@ -76,9 +83,15 @@ Surveyor::Surveyor(net::EventLoop& loop, std::deque<Worker>& workers, std::vecto
     pids.push_back(worker.is_alive() && worker.process.pid() != 0 ? worker.training_pid() : 0);
     sightings_.push_back({.rank = worker.facts.rank, .pid = pids.back()});
   }
-  net::run_in_background(
-      loop, lifetime_, [pids] { return watch_activity(pids); },
-      [this](const std::vector<Doing>& doings) { ask(doings); });
+  // Earlier dumps are no longer true, except for a debuggers' round, which follows its survey at
+  // once and may find one that came too late for it.
+  auto stale = debug_ranks_.empty() ? dump_files(workers_) : std::vector<std::string>();
+  const auto watch = [pids, stale = std::move(stale)] {
+    for (const std::string& dump : stale) std::ignore = truncate(dump.c_str(), 0);
+    return watch_activity(pids);
+  };
+  net::run_in_background(loop, lifetime_, watch,
+                         [this](const std::vector<Doing>& doings) { ask(doings); });
 }
 
 void Surveyor::ask(const std::vector<Doing>& doings) {
@@ -87,11 +100,6 @@ void Surveyor::ask(const std::vector<Doing>& doings) {
     Sighting& sighting = sightings_[local];
     sighting.activity = doings[local].activity;
     sighting.doing = doings[local].text;
-    if (worker.facts.exit) {
-      sighting.pid = worker.facts.pid;
-      sighting.activity = Activity::exited;
-      sighting.doing = "gone: " + worker.status().state;
-    }
     for (const GpuFault& fault : worker.facts.gpu_faults) {
       if (fault.is_fatal) sighting.gpu_fault = fault.text;
     }
@@ -106,10 +114,11 @@ void Surveyor::await_positions() {
   for (std::size_t local = 0; local < workers_.size(); ++local) {
     const Registrant* const trainer = workers_[local].trainer();
     if (trainer == nullptr) continue;
-    if (!trainer->is_asked_for_position()) {
-      sightings_[local].has_answered = trainer->tells_progress;
-      sightings_[local].position = trainer->position;
-    } else if (sightings_[local].activity != Activity::stopped) {
+    if (trainer->position) {
+      sightings_[local].has_answered = true;
+      sightings_[local].position = *trainer->position;
+    } else if (trainer->is_asked_for_position() &&
+               sightings_[local].activity != Activity::stopped) {
       is_any_owed = true;
     }
   }
@@ -136,17 +145,22 @@ void Surveyor::signal_for_stacks() {
 }
 
 void Surveyor::read_stacks() {
-  std::vector<std::string> dumps;
-  dumps.reserve(workers_.size());
-  for (const Worker& worker : workers_) dumps.push_back(worker.files.crash_file + ".stack");
-  const auto read = [sightings = sightings_, dumps, debug_ranks = debug_ranks_]() mutable {
+  // Only now, because a rank that did not answer may have been on its way out.
+  for (std::size_t local = 0; local < workers_.size(); ++local) {
+    const Worker& worker = workers_[local];
+    if (!worker.facts.exit) continue;
+    sightings_[local].pid = worker.facts.pid;
+    sightings_[local].activity = Activity::exited;
+    sightings_[local].doing = "gone: " + worker.status().state;
+  }
+  const auto read = [sightings = sightings_, dumps = dump_files(workers_),
+                     debug_ranks = debug_ranks_]() mutable {
     const TimePoint deadline = Clock::now() + timing::debugger;
     for (std::size_t local = 0; local < sightings.size(); ++local) {
       Sighting& sighting = sightings[local];
       std::vector<std::string>& stack = sighting.position.stack;
       if (!stack.empty() || sighting.activity == Activity::exited) continue;
       stack = dumped_stack(dumps[local]);
-      if (!stack.empty()) std::ignore = truncate(dumps[local].c_str(), 0);
       if (stack.empty() && std::ranges::count(debug_ranks, sighting.rank) > 0)
         stack = debug_main_thread(sighting.pid, deadline);
     }

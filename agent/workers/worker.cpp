@@ -39,7 +39,9 @@ void Registrant::ask_for_pulse() {
 
 // One that has failed tells the position that matters unasked.
 void Registrant::ask_for_position() {
-  if (tells_progress && !facts.error && !std::exchange(owes_position, true)) send(protocol::Look{});
+  if (!tells_progress || facts.error) return;
+  position.reset();
+  if (!std::exchange(owes_position, true)) send(protocol::Look{});
 }
 
 const Registrant* Worker::trainer() const {

@@ -37,7 +37,7 @@ struct Registrant {
   int unanswered_polls = 0;
   bool owes_position = false;
   std::optional<protocol::Pulse> pulse;
-  Position position;
+  std::optional<Position> position;  // told since it was last asked, or since it failed
   TrainerFacts facts;
   std::set<protocol::Lookup> waiting_for;
   net::Timer overdue;

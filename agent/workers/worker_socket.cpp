@@ -136,6 +136,7 @@ void WorkerSocket::on_message(Worker& worker, Registrant& registrant,
 void WorkerSocket::on_failing(const Worker& worker, Registrant& registrant,
                               protocol::WorkerError error) {
   if (registrant.facts.error) return;
+  registrant.position.reset();
   registrant.facts.error = std::move(error);
   registrant.facts.error_at = Clock::now();
   if (registrant.facts.pid == worker.facts.pid) {

@@ -96,8 +96,9 @@ void StallDesk::close_round(TimePoint now) {
       stall && is_due(*stall, now) && (!episode_ || episode_->headline != stall->headline);
   const bool would_blame = stall && (is_news || ends_job(*stall));
   SeenRanks wanted = would_blame ? stall->culprits : SeenRanks();
-  const SeenRanks running =
-      scene.those([&](const SeenRank& seen) { return outlasting_.contains(seen.rank()); });
+  const SeenRanks running = scene.those([&](const SeenRank& seen) {
+    return outlasting_.contains(seen.rank()) && seen.sighting.activity != Activity::exited;
+  });
   wanted.insert(wanted.end(), running.begin(), running.end());
   if (!viewers_.empty()) {
     for (const bool waits : {false, true}) {

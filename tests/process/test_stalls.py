@@ -182,6 +182,34 @@ def test_a_stopped_rank_of_train_is_named_and_the_job_goes_on(ddprun):
     stop(job)
 
 
+MOVES_ON = """
+import os, signal, sys, time
+def first_place():
+    print("first")
+    open("fifo").read()
+    if sys.argv[1] == "late-dump":
+        signal.raise_signal(signal.SIGRTMAX - 3)
+first_place()
+os.closerange(3, 1000)
+print("second")
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("left_behind", ["answer", "late-dump"])
+def test_a_rank_that_can_no_longer_answer_is_not_shown_where_it_once_was(ddprun, fifo, left_behind):
+    script = ddprun.script("moves_on.py", MOVES_ON)
+    job = ddprun.job("--rdzv-id", ddprun.marker, script, left_behind, nodes=1, workers=1)
+    job[0].wait_for("first$")
+    if left_behind == "answer":
+        assert "first_place" in ddprun.command("status", ddprun.marker, "--stacks").stdout
+    fifo.write_text("")
+    job[0].wait_for("second$")
+    picture = ddprun.command("status", ddprun.marker, "--stacks").stdout
+    assert "rank 0 (" in picture and "first_place" not in picture, picture
+    stop(job)
+
+
 def test_a_rank_that_often_wakes_is_not_said_to_wait_for_a_socket(ddprun):
     doze = "import time\nprint('dozing')\nwhile True: time.sleep(0.003); sum(range(40000))"
     job = ddprun.job("--rdzv-id", ddprun.marker, ddprun.script("doze.py", doze), nodes=1, workers=1)

@@ -134,6 +134,20 @@ TEST_CASE("a thousand ranks read as a few lines, with the odd one first") {
   CHECK(job.cause().evidence.size() == 9);
 }
 
+TEST_CASE("a rank that ends while it is looked at is not said to be still running") {
+  for (const bool has_ended : {false, true}) {
+    Jammed job(1);
+    for (int rank = 0; rank < (has_ended ? 4 : 3); ++rank)
+      job[rank] = {.rank = rank, .activity = Activity::exited};
+    StallDesk desk(job.nodes, {});
+    desk.on_outlasting({3});
+    REQUIRE(desk.step({}).size() == 1);
+    job.of_node(0).round = 1;
+    desk.on_sightings(0, job.of_node(0));
+    CHECK(desk.step({}).size() == (has_ended ? 0 : 1));
+  }
+}
+
 TEST_CASE("whichever ranks are behind, stopped or unheard, only they are named") {
   Dice dice(7);
   for (int round = 0; round < 200; ++round) {
