@@ -361,6 +361,7 @@ class Diagnosis {
       from_error(*in_flight, Finding::unwinding, "raised an exception");
     } else {
       set(Finding::running, "was still running");
+      report_.is_yet_to_answer = worker_.is_yet_to_answer;
     }
   }
 

@@ -50,8 +50,11 @@ void Examiner::examine(bool settle) {
   stage_ = Stage::waiting;
   baseline_timer_.cancel();
   began_ = last_busy_ = Clock::now();
-  for (Worker& worker : workers_) worker.ask_about_exceptions();
-  poll_.after(0s, [this] { wait_for_calm(); });
+  poll_.after(0s, [this] {
+    handlers_.catch_up();  // a worker cannot be asked before its hello has been read
+    for (Worker& worker : workers_) worker.ask_about_exceptions();
+    wait_for_calm();
+  });
 }
 
 void Examiner::cancel() {
@@ -112,6 +115,7 @@ void Examiner::report(Leftovers leftovers) {
     facts.crash_stack = std::move(leftovers.crash_stacks[index]);
     reports.push_back(diagnose(facts, leftovers.node, now));
     workers_[index].last_finding = reports.back().finding;
+    workers_[index].is_awaited = reports.back().is_yet_to_answer;
   }
   trim_for_sending(reports);
   stage_ = Stage::idle;

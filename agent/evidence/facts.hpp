@@ -49,6 +49,7 @@ struct WorkerFacts {
   ProcessState state = ProcessState::running;
   int dying_signal = 0;  // if it is dumping core
   std::optional<TrainerFacts> trainer;
+  bool is_yet_to_answer = false;
   StreamTail out;
   StreamTail err;
   std::optional<protocol::WorkerError> recorded_error;  // from torch's @record

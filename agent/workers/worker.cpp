@@ -109,6 +109,8 @@ WorkerFacts Worker::collect_facts() const {
   WorkerFacts current = facts;
   if (const Registrant* const registrant = trainer()) {
     current.trainer = registrant->facts;
+    current.is_yet_to_answer =
+        registrant->stream && registrant->owes_answer && !registrant->has_answered;
     if (registrant->process.has_ended() && registrant->process.pid() != process.pid()) {
       current.trainer->ended_at = registrant->closed_at.value_or(Clock::now());
     }

@@ -32,6 +32,7 @@ struct Registrant {
   bool in_background = false;
   bool answers_questions = false;
   bool owes_answer = false;
+  bool has_answered = false;
   bool tells_progress = false;
   int stack_signal = 0;
   int unanswered_polls = 0;
@@ -78,6 +79,7 @@ struct Worker {
   std::vector<std::unique_ptr<Channel>> channels;
   std::list<Registrant> registrants;
   Finding last_finding = Finding::running;
+  bool is_awaited = false;  // it was reported as yet to answer, and the verdict may wait for it
 };
 
 }  // namespace ddprun

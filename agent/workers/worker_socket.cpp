@@ -89,48 +89,38 @@ void WorkerSocket::on_hello(Connection& connection, const protocol::Hello& hello
 void WorkerSocket::on_message(Worker& worker, Registrant& registrant,
                               protocol::WorkerMessage& message) {
   TrainerFacts& facts = registrant.facts;
-  std::visit(Overloaded{
-                 [&](protocol::Failing& failing) {
-                   if (failing.position_follows) registrant.owes_position = true;
-                   on_failing(worker, registrant, std::move(failing.error));
-                 },
-                 [&](protocol::Leaving) {
-                   if (facts.left_at) return;
-                   facts.left_at = Clock::now();
-                   emit_(lifecycle::WorkerChanged{});
-                 },
-                 [&](protocol::Answer& answer) {
-                   registrant.owes_answer = false;
-                   // An exception that was in flight once stays the best account of this rank.
-                   if (!answer.in_flight ||
-                       (facts.answer.in_flight &&
-                        facts.answer.in_flight->summary == answer.in_flight->summary &&
-                        !answer.in_flight->is_exit))
-                     return;
-                   facts.answer = std::move(answer);
-                   facts.answer_at = Clock::now();
-                   emit_(lifecycle::WorkerChanged{});
-                 },
-                 [&](protocol::Posting& posting) {
-                   posting.rank = worker.facts.rank;
-                   emit_(std::move(posting));
-                 },
-                 [&](protocol::Lookup& lookup) {
-                   registrant.waiting_for.insert(lookup);
-                   emit_(std::move(lookup));
-                 },
-                 [&](const protocol::Pulse& pulse) {
-                   registrant.unanswered_polls = 0;
-                   registrant.pulse = pulse;
-                 },
-                 [&](Position& position) {
-                   registrant.owes_position = false;
-                   registrant.position = std::move(position);
-                 },
-                 [&](protocol::Conclusion& conclusion) { emit_(std::move(conclusion)); },
-                 [](const auto&) {},
-             },
-             message);
+  std::visit(
+      Overloaded{
+          [&](protocol::Failing& failing) {
+            if (failing.position_follows) registrant.owes_position = true;
+            on_failing(worker, registrant, std::move(failing.error));
+          },
+          [&](protocol::Leaving) {
+            if (facts.left_at) return;
+            facts.left_at = Clock::now();
+            emit_(lifecycle::WorkerChanged{});
+          },
+          [&](protocol::Answer& answer) { on_answer(worker, registrant, std::move(answer)); },
+          [&](protocol::Posting& posting) {
+            posting.rank = worker.facts.rank;
+            emit_(std::move(posting));
+          },
+          [&](protocol::Lookup& lookup) {
+            registrant.waiting_for.insert(lookup);
+            emit_(std::move(lookup));
+          },
+          [&](const protocol::Pulse& pulse) {
+            registrant.unanswered_polls = 0;
+            registrant.pulse = pulse;
+          },
+          [&](Position& position) {
+            registrant.owes_position = false;
+            registrant.position = std::move(position);
+          },
+          [&](protocol::Conclusion& conclusion) { emit_(std::move(conclusion)); },
+          [](const auto&) {},
+      },
+      message);
 }
 
 void WorkerSocket::on_failing(const Worker& worker, Registrant& registrant,
@@ -148,6 +138,20 @@ void WorkerSocket::on_failing(const Worker& worker, Registrant& registrant,
     if (worker.trainer() == &registrant && !registrant.process.has_ended())
       emit_(lifecycle::WorkerFailed{});
   });
+}
+
+void WorkerSocket::on_answer(Worker& worker, Registrant& registrant, protocol::Answer answer) {
+  registrant.owes_answer = false;
+  registrant.has_answered = true;
+  // An exception that was in flight once stays the best account of this rank.
+  const std::optional<protocol::WorkerError>& known = registrant.facts.answer.in_flight;
+  const bool is_news = answer.in_flight && (!known || known->summary != answer.in_flight->summary ||
+                                            answer.in_flight->is_exit);
+  if (is_news) {
+    registrant.facts.answer = std::move(answer);
+    registrant.facts.answer_at = Clock::now();
+  }
+  if (std::exchange(worker.is_awaited, false) || is_news) emit_(lifecycle::WorkerChanged{});
 }
 
 void WorkerSocket::close(Connection& connection) {

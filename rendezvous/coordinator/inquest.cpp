@@ -95,7 +95,8 @@ std::optional<Verdict> Inquest::decide(TimePoint now) {
   const bool lacks_sightings = std::ranges::any_of(
       file_.nodes, [](const NodeFile& node) { return !node.sightings && !node.workers.empty(); });
   const bool is_stall = judgement.verdict.exit_code() == exit_code::stall;
-  if (is_surveying_ && lacks_sightings && is_stall) wait = std::max(patience_, answer_time());
+  if (judgement.awaits_answer || (is_surveying_ && lacks_sightings && is_stall))
+    wait = std::max(patience_, answer_time());
   if (!urgent && now < opened_ + wait) return std::nullopt;
   return std::move(judgement.verdict);
 }

@@ -20,7 +20,7 @@ BOOST_DESCRIBE_ENUM(Finding, running, paused, dying, leaving, finished, not_star
                     ambiguous, timed_out, lost_peer)
 BOOST_DESCRIBE_STRUCT(WorkerReport, (),
                       (rank, local_rank, pid, gpu, finding, alive, age, exit_code, signal,
-                       predicate, summary, evidence, advice, is_hardware))
+                       predicate, summary, evidence, advice, is_hardware, is_yet_to_answer))
 
 BOOST_DESCRIBE_STRUCT(Collective, (), (number, name, size))
 BOOST_DESCRIBE_STRUCT(GroupProgress, (),

@@ -46,6 +46,7 @@ struct WorkerReport {
   std::vector<std::string> evidence;
   std::string advice;
   bool is_hardware = false;
+  bool is_yet_to_answer = false;  // it is running, and may be unwinding an exception
 
   bool operator==(const WorkerReport&) const = default;
 };

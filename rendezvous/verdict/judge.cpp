@@ -39,7 +39,8 @@ class Trial {
         witnesses_, [](const Witness& witness) { return witness.report->alive; });
     Verdict verdict{.causes = causes_};
     if (!verdict.stopped() && !file_.fault) verdict.consequences = consequences();
-    return {verdict, all_ended ? std::max(certainty, Certainty::likely) : certainty};
+    return {verdict, all_ended ? std::max(certainty, Certainty::likely) : certainty,
+            awaits_answer_};
   }
 
  private:
@@ -75,6 +76,8 @@ class Trial {
 
   Certainty find_weak_cause() {
     if (accuse(with({gpu_fault})) || accuse(with({unwinding}))) return Certainty::likely;
+    awaits_answer_ = std::ranges::any_of(
+        witnesses_, [](const Witness& witness) { return witness.report->is_yet_to_answer; });
 
     const auto victims = with({lost_peer, timed_out, ambiguous});
     const auto timeouts = with({timed_out});
@@ -250,6 +253,7 @@ class Trial {
   std::vector<Cause> causes_;
   std::set<int> accounted_for_;
   std::set<int> lost_;
+  bool awaits_answer_ = false;
 };
 
 }  // namespace

@@ -13,6 +13,7 @@ enum class Certainty {
 struct Judgement {
   Verdict verdict;  // without the job's size and age
   Certainty certainty = Certainty::open;
+  bool awaits_answer = false;  // from a worker whose exception would outrank this cause
 };
 
 // Names the root cause. From strongest to weakest, the evidence is: a worker's own fault or a lost

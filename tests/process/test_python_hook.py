@@ -57,11 +57,12 @@ def test_a_module_and_a_syntax_error(ddprun, python):
 
 
 UNWINDING = """
-import os, sys, time
+import ctypes, os, sys, time
 class Cleanup:
     def __enter__(self): pass
     def __exit__(self, *_):
-        open("unwinding", "w").close()
+        # PyDLL keeps the GIL, so the hook cannot answer meanwhile.
+        ctypes.PyDLL(None).system(f"touch unwinding; sleep {sys.argv[1]}".encode())
         time.sleep(600)
 rank = os.environ["RANK"]
 if rank == "0":
@@ -79,10 +80,32 @@ if rank == "2":
 """
 
 
-def test_an_unwinding_exception_outranks_a_handled_one_and_a_finished_rank(ddprun, python):
+@pytest.mark.parametrize("mute_for", [0, 0.7])
+def test_an_unwinding_exception_outranks_a_handled_one_and_a_finished_rank(
+    ddprun, python, mute_for
+):
     script = ddprun.script("unwinding.py", UNWINDING)
-    job = ddprun.job("--teardown-timeout", 1, script, env=python)
+    job = ddprun.job("--teardown-timeout", 1, script, mute_for, env=python)
     job.agreed(1, kind="exception", rank=1, summary="ValueError: the real one")
+
+
+LATE_AND_INNOCENT = """
+import ctypes, os, time
+rank = os.environ["RANK"]
+if rank == "2":
+    ctypes.PyDLL(None).system(b"touch mute; sleep 0.7")
+    time.sleep(600)
+while not os.path.exists("mute"):
+    time.sleep(0.01)
+if rank == "0":
+    raise RuntimeError("Connection closed by peer")
+"""
+
+
+def test_a_late_answer_that_shows_nothing_ends_the_wait_for_it(ddprun):
+    script = ddprun.script("late.py", LATE_AND_INNOCENT)
+    job = ddprun.job("--teardown-timeout", 600, script, nodes=3, workers=1)
+    job.agreed(1, kind="early_exit", rank=1)
 
 
 @pytest.mark.parametrize("path", [None, "own"])

@@ -188,4 +188,35 @@ TEST_CASE("a large job's answers get the time that it takes to read them") {
   CHECK_FALSE(is_decided_after_a_second(10'000));
 }
 
+TEST_CASE("a weak cause waits for a rank that has not said whether it is unwinding") {
+  const TimePoint opened(1h);
+  Inquest inquest(std::vector<NodeFile>(2), 100ms, opened);
+  const auto tell = [&](Finding first) {
+    inquest.record_evidence(0,
+                            {{.rank = 0, .finding = first, .alive = false},
+                             {.rank = 1, .finding = Finding::lost_peer, .alive = false}},
+                            opened);
+  };
+  tell(Finding::finished);
+  inquest.record_evidence(1, {{.rank = 2, .is_yet_to_answer = true}}, opened);
+  CHECK_FALSE(inquest.decide(opened + 1s));
+  const auto blamed_after = [&](Duration wait) {
+    return inquest.decide(opened + wait).value().causes.at(0).rank;
+  };
+
+  SECTION("it is") {
+    inquest.record_evidence(1, {{.rank = 2, .finding = Finding::unwinding}}, opened + 1s);
+    CHECK(blamed_after(1100ms) == 2);
+  }
+  SECTION("it is not") {
+    inquest.record_evidence(1, {{.rank = 2}}, opened + 1s);
+    CHECK(blamed_after(1100ms) == 0);
+  }
+  SECTION("it never says") { CHECK(blamed_after(2100ms) == 0); }
+  SECTION("a stronger cause turns up") {
+    tell(Finding::exited);
+    CHECK(blamed_after(1100ms) == 0);
+  }
+}
+
 }  // namespace ddprun::test

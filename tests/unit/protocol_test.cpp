@@ -59,8 +59,8 @@ TEST_CASE("a verdict and its evidence cross the wire unchanged") {
   CHECK(envelope.attempt == 3);
   CHECK(std::get<Verdict>(envelope.message) == verdict);
 
-  const WorkerReport report{5,   1,   42,    "3", Finding::crashed, false, 2ms, 139, 11,
-                            "p", "s", {"e"}, "a"};
+  const WorkerReport report{5,     1,   42,   "3", Finding::crashed, false, 2ms, 139, 11, "p", "s",
+                            {"e"}, "a", true, true};
   CHECK(std::get<Evidence>(round_trip(Evidence{{report}}).message).workers.at(0) == report);
 }
 
