@@ -5,6 +5,7 @@ import pytest
 from harness.chaos import Chaos
 
 
+@pytest.mark.usefixtures("long_run")
 @pytest.mark.parametrize(
     ("program", "faults"), [("train", 8), pytest.param("torch", 4, marks=pytest.mark.slow)]
 )
