@@ -33,6 +33,7 @@ def test_the_cuda_kernels_match_their_references(ddprun, gpus):
         ("wrong-device", "the wrong current device"),
         ("host-pointer", "ncclAllReduce (7, 0) got a host pointer"),
         ("host-pointer-in-kernel", "a kernel got a host pointer"),
+        ("host-pointer-in-struct", "a kernel got a host pointer"),
         ("divergent-barrier", "not every thread of a block"),
         ("free-in-flight", "cudaFree waits for a collective"),
         ("copy-behind-work", "a copy of pageable memory waits"),
@@ -41,6 +42,11 @@ def test_the_cuda_kernels_match_their_references(ddprun, gpus):
 def test_the_stand_ins_refuse_a_breach_of_the_rules(ddprun, gpus, rule, said):
     node = ddprun.spawn([BUILT_WORKERS / "breaches", rule], env=gpus)
     assert node.wait() == 99 and said in node.stderr, node
+
+
+def test_the_stand_ins_do_not_take_padding_for_a_pointer(ddprun, gpus):
+    node = ddprun.spawn([BUILT_WORKERS / "breaches", "old-padding"], env=gpus)
+    assert node.wait() == 0 and node.stdout == "3\n", node
 
 
 def test_the_stand_ins_expose_missing_waits_and_stray_accesses(ddprun, gpus):

@@ -22,7 +22,7 @@ add_library(cuda_stand_in SHARED
   stand_ins/cuda/threads.cpp)
 target_include_directories(cuda_stand_in PUBLIC stand_ins/cuda/emulation)
 target_include_directories(cuda_stand_in SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} "${NCCL_INCLUDE_DIR}")
-target_link_libraries(cuda_stand_in PUBLIC ddprun_settings Threads::Threads)
+target_link_libraries(cuda_stand_in PUBLIC ddprun_settings Boost::headers Threads::Threads)
 
 # The runtime loads its back ends from beside itself, so a link to it here finds this one.
 get_directory_property(cuda_sources DIRECTORY ../worker_runtime DEFINITION cuda_sources)

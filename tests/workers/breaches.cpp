@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdio>
+#include <cstring>
 #include <string>
 
 #include <cuda_runtime.h>
@@ -16,6 +17,26 @@ __global__ void mirror(float* values, bool has_barrier, bool is_divergent) {
   shared[threadIdx.x] = static_cast<float>(threadIdx.x);
   if (has_barrier && (!is_divergent || threadIdx.x != 2)) __syncthreads();
   values[threadIdx.x] = shared[3 - threadIdx.x];
+}
+
+struct Span {
+  const float* values;
+  int count;
+};
+
+struct Spans {
+  Span first;
+  Span second;
+};
+
+__global__ void ignore(Spans /*spans*/) {}
+
+// The last count and the padding behind it spell a host address, as on a stack that was used.
+Spans spans_over(const float* values, const void* old_address) {
+  Spans spans{.first = {}, .second = {.values = values, .count = 0}};
+  std::memcpy(reinterpret_cast<char*>(&spans) + sizeof(spans) - sizeof(old_address),
+              static_cast<const void*>(&old_address), sizeof(old_address));
+  return spans;
 }
 
 void settle(ncclComm_t communicator) {
@@ -51,6 +72,9 @@ int main(int argc, char** argv) {
 
   cudaLaunchKernelEx(&launch, mirror, rule == "host-pointer-in-kernel" ? host.data() : values,
                      rule != "no-barrier", rule == "divergent-barrier");
+  if (rule == "host-pointer-in-struct")
+    cudaLaunchKernelEx(&launch, ignore, spans_over(host.data(), nullptr));
+  if (rule == "old-padding") cudaLaunchKernelEx(&launch, ignore, spans_over(values, host.data()));
   if (rule == "overrun") drain(launch.stream);
   float* const reduced = rule == "host-pointer" ? host.data() : values;
   ncclAllReduce(reduced, reduced, host.size(), ncclFloat32, ncclSum, communicator, launch.stream);

@@ -124,22 +124,6 @@ void require_device_range(const void* pointer, std::size_t bytes, const std::str
   require(holder->second.device == current_device(), what + " got another device's memory");
 }
 
-// An argument may be a struct, so each of its words that is a mapped address counts as a pointer.
-void require_no_host_pointer(const void* argument, std::size_t bytes) {
-  constexpr std::uintptr_t page_bytes = 4096;
-  for (std::size_t at = 0; at + sizeof(void*) <= bytes; at += sizeof(void*)) {
-    char* pointer = nullptr;
-    std::memcpy(static_cast<void*>(&pointer), static_cast<const char*>(argument) + at,
-                sizeof(void*));
-    const auto address = reinterpret_cast<std::uintptr_t>(pointer);
-    unsigned char ignored = 0;
-    const bool is_mapped =
-        address > 1ULL << 44 && mincore(pointer - address % page_bytes, 1, &ignored) == 0;
-    require(!is_mapped || is_device_memory(pointer),
-            "a kernel got a host pointer for a device one");
-  }
-}
-
 void enqueue(cudaStream_t stream, const std::string& what, std::function<bool()> step) {
   require(stream != nullptr, what + " uses the default stream");
   require(stream->device == current_device(), what + " was called with the wrong current device");

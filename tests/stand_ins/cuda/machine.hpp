@@ -37,7 +37,6 @@ void* allocate(std::size_t bytes);
 void release(void* memory);
 bool is_device_memory(const void* pointer);
 void require_device_range(const void* pointer, std::size_t bytes, const std::string& what);
-void require_no_host_pointer(const void* argument, std::size_t bytes);
 
 void enqueue(cudaStream_t stream, const std::string& what, std::function<bool()> step);
 // Stops early once `is_enough`.

@@ -5,6 +5,8 @@
 #include <functional>
 #include <type_traits>
 
+#include <boost/pfr/core.hpp>
+
 #include "../machine.hpp"
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
@@ -20,7 +22,19 @@ void __syncthreads();
 
 namespace stand_in {
 void run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel);
+
+// Goes by members, not by words: a struct's padding may hold half of an old pointer.
+template <class Argument>
+void require_no_host_pointer(const Argument& argument) {
+  if constexpr (std::is_pointer_v<Argument>) {
+    require(argument == nullptr || is_device_memory(argument),
+            "a kernel got a host pointer for a device one");
+  } else if constexpr (std::is_class_v<Argument>) {
+    boost::pfr::for_each_field(argument,
+                               [](const auto& member) { require_no_host_pointer(member); });
+  }
 }
+}  // namespace stand_in
 
 template <class... Parameters>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
@@ -29,10 +43,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   const dim3 block = config->blockDim;
   stand_in::require(grid.x > 0 && block.x > 0 && block.x <= 1024, "a launch has an invalid size");
   stand_in::require(grid.y * grid.z * block.y * block.z == 1, "this emulation has one dimension");
-#if __has_builtin(__builtin_clear_padding)
-  (__builtin_clear_padding(&arguments), ...);  // it may hold half of an old pointer
-#endif
-  (stand_in::require_no_host_pointer(static_cast<const void*>(&arguments), sizeof(Parameters)), ...);
+  (stand_in::require_no_host_pointer(arguments), ...);
   stand_in::enqueue(config->stream, "a kernel's launch", [=] {
     stand_in::run_grid(grid, block, [&] { kernel(arguments...); });
     return true;
