@@ -16,6 +16,7 @@ from harness.processes import cpu_seconds, free_port, threads_of
 from harness.wire import ADD, GET, GREETING, PING, SET, WAIT, sized
 
 CLIENTS, PEERS = 1000, 20
+RUNS = 41  # the two differ by less than one run does from the next
 THEIRS = """import sys, time, torch.distributed as dist
 store = dist.TCPStore("127.0.0.1", int(sys.argv[1]), is_master=True, wait_for_workers=False)
 print(flush=True)
@@ -64,10 +65,12 @@ def compare():
         "ddprun": lambda port: [DDPRUN, "--master-port", port, "sh", "-c", "echo; sleep 600"],
         "PyTorch": lambda port: [PYTHON, "-c", THEIRS, port],
     }
-    runs = [{name: measure(command) for name, command in servers.items()} for _ in range(7)]
+    runs = [{name: measure(command) for name, command in servers.items()} for _ in range(RUNS)]
     for name in servers:
         wall, cpu = (statistics.median(run[name][field] for run in runs) for field in (0, 1))
         print(f"{name}: {1000 * wall:.0f} ms, in which the server computes for {1000 * cpu:.0f} ms")
+    wins = sum(run["ddprun"][0] < run["PyTorch"][0] for run in runs)
+    print(f"ddprun was faster in {wins} of {RUNS} runs")
 
 
 def main():
