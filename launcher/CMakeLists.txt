@@ -58,6 +58,7 @@ add_library(ddprun_launcher STATIC
   render/event_text.cpp
   render/help.cpp
   render/job_view.cpp
+  render/node_event_text.cpp
   render/report_file.cpp
   render/table.cpp
   render/verdict_text.cpp

@@ -34,23 +34,27 @@ add_library(ddprun_rendezvous STATIC
   client/store_voucher.cpp
   coordinator/access_control.cpp
   coordinator/admission.cpp
+  coordinator/assembling.cpp
   coordinator/assignments.cpp
+  coordinator/attempt.cpp
   coordinator/coordinator.cpp
-  coordinator/coordinator_joining.cpp
-  coordinator/coordinator_restarting.cpp
-  coordinator/coordinator_resuming.cpp
-  coordinator/coordinator_running.cpp
-  coordinator/coordinator_watching.cpp
+  coordinator/ended.cpp
   coordinator/failure_collector.cpp
   coordinator/gpu_shares.cpp
   coordinator/hang_detector.cpp
   coordinator/job_registry.cpp
+  coordinator/job_state.cpp
+  coordinator/join_handler.cpp
   coordinator/join_log.cpp
   coordinator/key_value_store.cpp
   coordinator/membership.cpp
   coordinator/node_pool.cpp
+  coordinator/phases.cpp
+  coordinator/progress_monitor.cpp
+  coordinator/recovering.cpp
   coordinator/recovery.cpp
   coordinator/software.cpp
+  coordinator/suspect_nodes.cpp
   net/address.cpp
   net/background.cpp
   net/event_loop.cpp

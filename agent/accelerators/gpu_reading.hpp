@@ -26,13 +26,13 @@ struct FabricReading {
 // tell keeps its default, which never raises an alarm.
 struct GpuReading {
   bool is_lost = false;
-  std::optional<int> recovery_action;       // as NVML numbers them; 0 is none
+  std::optional<int> recovery_action;       // as the vendor numbers them; 0 is none
   std::optional<std::uint64_t> ecc_errors;  // uncorrected ones, since the driver was loaded
   bool remapping_is_pending = false;
   bool remapping_has_failed = false;
   std::optional<int> working_links;  // NVLinks that are active or asleep
   FabricReading fabric;
-  std::uint64_t clock_reasons = 0;  // NVML's bits for why the clocks are held down
+  std::uint64_t clock_reasons = 0;  // the vendor's bits for why the clocks are held down
 };
 
 // A reading passes only between processes of the same program, so its bytes can go as they are.

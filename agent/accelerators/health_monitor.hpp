@@ -14,7 +14,7 @@
 namespace ddprun {
 
 // Reads the health of a node's assigned GPUs and its RDMA ports, through a child process. It lasts
-// from one attempt to the next, so that a restart does not wait for NVML to start again.
+// from one attempt to the next, so that a restart does not wait for the driver to start again.
 class HealthMonitor {
  public:
   struct Finding {

@@ -23,14 +23,14 @@ struct CudaCount {
 };
 
 struct GpuInventory {
-  bool known = false;     // NVML answered
+  bool known = false;     // the driver answered
   std::string problem;    // why not, unless there simply is no driver or no device
   std::vector<Gpu> gpus;  // in PCI order
   std::string driver_version;
   std::string cuda_version;       // the newest that the driver supports
-  bool is_silent = false;         // the problem is that NVML hung or crashed
+  bool is_silent = false;         // the problem is that the driver hung or crashed
   int device_files = 0;           // of GPUs that this process is allowed
-  std::optional<CudaCount> cuda;  // CUDA's count, if NVML had a problem
+  std::optional<CudaCount> cuda;  // the runtime's count, if the listing had a problem
 };
 
 // A GPU that fails as the driver starts is not listed at all, but keeps its device file. Empty if

@@ -34,6 +34,8 @@ class GpuVendor {
 
   virtual bool is_installed() const = 0;
 
+  // The program with which users look at their GPUs.
+  virtual const char* status_tool() const = 0;
   // The variable that limits a process to some GPUs.
   virtual const char* visibility_variable() const = 0;
   // For a GPU that needs a reset, a driver that does not answer, and GPUs that do not join their

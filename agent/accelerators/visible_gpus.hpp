@@ -18,7 +18,7 @@ struct VisibleGpu {
   std::string pci_address;
   std::vector<GpuProcess> holders;  // before any worker started
   std::string label;   // the index or id by which people know it, even if `entry` is not
-  std::string device;  // NVML's UUID for it, or for a MIG instance's parent; empty if in doubt
+  std::string device;  // the driver's UUID for it or its parent; empty if in doubt
   GpuReading reading;  // when it was listed
   int usual_links = 0;
 

@@ -38,6 +38,7 @@ namespace ddprun {
 namespace {
 
 using namespace lifecycle;
+using launcher_link::NodeState;
 
 // While a standalone server is away, nothing else says whether other nodes still need the store.
 constexpr Duration store_for_others = 300s;
@@ -87,7 +88,7 @@ class Agent {
   Verdict run() {
     // Done after forking the keeper, so that it and the workers do not inherit the ignored signals.
     survive_failed_writes();
-    for (const std::string& note : config_.notes) carry_out(Say{note, Say::Topic::job});
+    for (const std::string& note : config_.notes) say(note, Say::Topic::job);
     for (const std::string& warning : gpus_.warnings) console_.say("warning: " + warning);
     for (const std::string& warning : workspace_.warnings) console_.say("warning: " + warning);
     systemd_.set_status("meeting the other nodes");
@@ -146,7 +147,7 @@ class Agent {
     return {.on_signal = [this](int signal) { on_signal(signal); },
             .on_abort =
                 [this](launcher_link::Abort request) {
-                  if (!request.unless_started || state_ == "starting")
+                  if (!request.unless_started || state_ == NodeState::starting)
                     abort(std::move(request.cause), true);
                 },
             .on_broken =
@@ -166,16 +167,16 @@ class Agent {
   launcher_link::NodeStatus status() const {
     launcher_link::NodeStatus status = describe_node(config_, *workers_);
     status.run = lifecycle_.run();
-    status.state = lifecycle_.is_spare() ? "spare" : state_;
+    status.state = lifecycle_.is_spare() ? NodeState::spare : state_;
     status.began = began_;
     return status;
   }
 
   void ask_for_stacks() {
-    if (state_ == "running") {
+    if (state_ == NodeState::running) {
       handle(Observed{protocol::WantsStacks{}});
     } else {
-      control_.show({"there are no stacks: the job is " + status().state});
+      control_.show({"there are no stacks: no workers run just now"});
     }
   }
 
@@ -258,7 +259,7 @@ class Agent {
   }
 
   void carry_out(AskToEnd ask) {
-    state_ = "ending";
+    state_ = NodeState::ending;
     control_.show({"there are no stacks: the job is ending"});
     workers_->ask_to_end(ask);
     if (!ask.after_failure && !ask.is_for_resize && config_.slurm.grace_left) {
@@ -277,7 +278,7 @@ class Agent {
   // Deferred, because the caller is the WorkerGroup that is about to be replaced.
   void carry_out(Renew /*renew*/) {
     renewal_.after(0s, [this] {
-      state_ = "restarting";
+      state_ = NodeState::restarting;
       workers_->finish_output();
       open_worker_group();
       health_.rest();
@@ -297,16 +298,19 @@ class Agent {
 
   // Console rank 0 usually hosts the server and so never loses contact with it. Rank 1 therefore
   // also prints messages about the server.
-  void carry_out(const Say& say) {
-    systemd_.set_status(say.text);
-    const int last_speaker = say.topic == Say::Topic::server ? 1 : 0;
-    if (say.topic != Say::Topic::node && console_rank_ > last_speaker) return;
-    console_.say(say.text);
+  void say(const std::string& text, Say::Topic topic) {
+    systemd_.set_status(text);
+    const int last_speaker = topic == Say::Topic::server ? 1 : 0;
+    if (topic == Say::Topic::node || console_rank_ <= last_speaker) console_.say(text);
+  }
+
+  void carry_out(const Say& news) {
+    say(presenter_.describe_node(news.event, config_.host), news.topic);
   }
 
   void carry_out(const protocol::Notice& notice) {
     for (const Remark& remark : presenter_.describe(notice.event)) {
-      carry_out(Say{remark.text, Say::Topic::job});
+      say(remark.text, Say::Topic::job);
       for (const std::string& line : remark.details) {
         if (console_rank_ == 0) console_.print("    " + printable(line, 2 * max_line_bytes) + "\n");
       }
@@ -352,7 +356,7 @@ class Agent {
     carry_out(protocol::Notice{describe_start(config_, workers_->plan())});
     const protocol::Assignment& node = workers_->plan().assignment;
     const std::optional<int> reader = config_.output.stdin_rank;
-    state_ = "running";
+    state_ = NodeState::running;
     if (launcher_) console_.tell_launcher(launcher_link::Started{node.world_size});
     if (launcher_ && reader >= node.first_rank && reader < node.first_rank + node.workers &&
         !std::exchange(reads_input_, true)) {
@@ -438,7 +442,7 @@ class Agent {
                          {[this] { return status(); }, [this](auto& message) { obey(message); },
                           [this] { ask_for_stacks(); }}};
   std::time_t began_ = std::time(nullptr);
-  std::string_view state_ = "starting";
+  NodeState state_ = NodeState::starting;
   int console_rank_ = config_.console_rank.value_or(0);
   bool reads_input_ = false;
   std::set<std::string> notes_said_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "agent/config/agent_config.hpp"
+#include "agent/lifecycle/node_events.hpp"
 #include "agent/output/final_output.hpp"
 
 namespace ddprun {
@@ -38,6 +39,7 @@ struct Remark {
 // An agent deals in facts. The launcher gives it the words for them.
 struct Presenter {
   std::function<std::vector<Remark>(const JobEvent&)> describe;
+  std::function<std::string(const NodeEvent&, const std::string& host)> describe_node;
   PlanEpilogue plan_epilogue;
 };
 

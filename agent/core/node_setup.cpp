@@ -48,9 +48,10 @@ std::pair<std::string, std::string> script_of(const Program& program) {
 Cause gpu_shortage(const AgentConfig& config, const VisibleGpus& gpus,
                    const std::string& shortage) {
   return spawn_cause(exit_code::usage, config.host, fmt::format("{} has {}", config.host, shortage),
-                     gpus.gpus.empty()
-                         ? "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
-                         : "lower --nproc-per-node, or use --device cpu");
+                     gpus.gpus.empty() ? fmt::format("check {} and {}, or use --device cpu",
+                                                     gpu_vendor().status_tool(),
+                                                     gpu_vendor().visibility_variable())
+                                       : "lower --nproc-per-node, or use --device cpu");
 }
 
 // Why workers that got no GPU must not run without one.

@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "agent/lifecycle/node_events.hpp"
 #include "rendezvous/protocol/worker_messages.hpp"
 
 namespace ddprun::lifecycle {
@@ -105,7 +106,7 @@ struct Say {      // how the node stands; what happens to the job is a Notice
     server,  // every node that misses the server would say the same
   };
 
-  std::string text;
+  NodeEvent event;
   Topic topic = Topic::node;
 };
 struct Print {  // on stdout, once for all nodes that share it

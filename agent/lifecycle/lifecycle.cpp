@@ -83,7 +83,7 @@ void Lifecycle::on(Received& received) {
   server_.has_answered = true;
   own_verdict_.reset();
   if (std::exchange(server_.warned_of_silence, false))
-    say("the rendezvous server answers again", Say::Topic::server);
+    say(node_event::ServerAnswersAgain{}, Say::Topic::server);
 
   std::visit(Overloaded{
                  [&](protocol::Waiting& waiting) { on(waiting); },
@@ -202,7 +202,7 @@ void Lifecycle::on(StopSignal stop) {
   if (resume_state_ || (has_started() && join_.hosts_server)) {
     verdict_due_ = std::min(verdict_due_, now_ + timing::answer);
   } else {
-    if (has_started()) say(join_.host + " was a spare, so the stop concerns no other node");
+    if (has_started()) say(node_event::SpareStopped{});
     conclude({.causes = {stop_cause(request)}});
   }
 }

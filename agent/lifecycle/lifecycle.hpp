@@ -105,8 +105,8 @@ class Lifecycle {
   void send_cleared() {
     send(protocol::Cleared{join_.contact.store_port, join_.contact.probe_port, join_.unfit});
   }
-  void say(std::string text, lifecycle::Say::Topic topic = {}) {
-    actions_.emplace_back(lifecycle::Say{std::move(text), topic});
+  void say(NodeEvent event, lifecycle::Say::Topic topic = {}) {
+    actions_.emplace_back(lifecycle::Say{std::move(event), topic});
   }
   bool is_due(TimePoint& deadline) const;
   bool has_started() const { return !join_.run.empty(); }

@@ -4,12 +4,9 @@
 #include <csignal>
 #include <utility>
 
-#include <fmt/core.h>
-
 #include "agent/lifecycle/lifecycle.hpp"
 #include "rendezvous/analysis/attempt_history.hpp"
 #include "rendezvous/base/ensure.hpp"
-#include "rendezvous/base/formatting.hpp"
 #include "rendezvous/protocol/timing.hpp"
 
 namespace ddprun {
@@ -68,8 +65,7 @@ void Lifecycle::on(protocol::Restart& restart) {
 
 void Lifecycle::announce(const protocol::Restart& restart) {
   if (restart.is_late) {
-    say(fmt::format("the job has gone on without {}, which ends its workers and rejoins",
-                    join_.host));
+    say(node_event::LeftBehind{});
   } else {
     actions_.emplace_back(
         protocol::Notice{job_event::AttemptEnded{restart.attempt, restart.verdict, restart.plan}});
@@ -104,7 +100,7 @@ void Lifecycle::check_teardown() {
     if (!server_.is_connected || now_ >= reporting->deadline) finish();
   } else if (auto* const sweeping = in<phase::Sweeping>();
              sweeping != nullptr && now_ >= sweeping->deadline) {
-    say("the keeper process does not answer; some of the job's processes may be left");
+    say(node_event::KeeperSilent{});
     join_.unfit = "its keeper process does not answer";
     on(Swept{});
   }
@@ -114,17 +110,15 @@ void Lifecycle::check_grace(phase::Ending& ending) {
   const Duration grace =
       ending.after_failure ? join_.terms.timeouts.teardown : join_.terms.timeouts.shutdown;
   if (is_due(ending.explain_at)) {
-    say(fmt::format("{}waiting up to {} for workers to end on {}{}",
-                    verdict_ && verdict_->stopped() ? verdict_->causes.front().summary + "; " : "",
-                    duration_text(grace), join_.host,
-                    first_interrupt_ ? "; press Ctrl-C again to kill them" : ""));
+    node_event::AwaitingWorkers wait{.grace = grace,
+                                     .was_interrupted = first_interrupt_.has_value()};
+    if (verdict_ && verdict_->stopped()) wait.stop = verdict_->causes.front();
+    say(std::move(wait));
   }
   if (kill_requested_) {
     sweep(0s);
   } else if (now_ >= ending.deadline) {
-    say(fmt::format("workers on {} did not end within {} ({}); killing them", join_.host,
-                    duration_text(grace),
-                    ending.after_failure ? "--teardown-timeout" : "--shutdown-timeout"));
+    say(node_event::GraceOver{grace, ending.after_failure});
     sweep(0s);
   }
 }
@@ -137,7 +131,7 @@ void Lifecycle::on(Reprieved reprieve) {
   if (auto* const reporting = in<phase::Reporting>()) reporting->deadline += more;
   if (auto* const ending = in<phase::Ending>()) {
     ending->deadline += more;
-    say(fmt::format("the workers on {} may run on while Slurm's GraceTime lasts", join_.host));
+    say(node_event::GraceExtended{});
   }
 }
 
@@ -154,8 +148,7 @@ void Lifecycle::sweep(Duration linger) {
 void Lifecycle::on(const Swept& swept) {
   if (!is_in<phase::Sweeping>()) return;
   for (const std::string& survivor : swept.survivors) {
-    say(fmt::format("{} on {} could not be killed within {}; it may still hold a GPU", survivor,
-                    join_.host, duration_text(timing::unkillable)));
+    say(node_event::Unkillable{survivor});
     join_.unfit = survivor + " cannot be killed";
   }
   if (verdict_ && verdict_->stopped()) {

@@ -89,16 +89,14 @@ void Lifecycle::set_status(std::string status) {
 void Lifecycle::say_status(phase::Joining& joining) {
   joining.last_status = now_;
   if (has_started() && server_.has_answered) {
-    say(joining.status, is_spare() ? Say::Topic::node : Say::Topic::job);
+    say(node_event::Waiting{joining.status}, is_spare() ? Say::Topic::node : Say::Topic::job);
     return;
   }
   const Duration waited =
       now_ - (has_started() ? std::max(joining.since, server_.last_heard) : joining.since);
-  const bool is_long = waited >= status_reminder;
-  say(joining.status + (is_long ? fmt::format(" ({} of {})", duration_text(waited),
-                                              duration_text(join_.terms.timeouts.join))
-                                : ""),
-      server_.has_answered ? Say::Topic::job : Say::Topic::server);
+  node_event::Waiting wait{.status = joining.status, .limit = join_.terms.timeouts.join};
+  if (waited >= status_reminder) wait.waited = waited;
+  say(std::move(wait), server_.has_answered ? Say::Topic::job : Say::Topic::server);
   joining.next_status = now_ + status_reminder;
 }
 
@@ -144,15 +142,8 @@ TimePoint Lifecycle::finish_alone_at() const {
 void Lifecycle::check_server() {
   if (now_ >= silence_warning_at()) {
     server_.warned_of_silence = true;
-    say(outlives_server()
-            ? "the rendezvous server is away; the job goes on, but its nodes cannot tell each "
-              "other of a failure"
-            : fmt::format(
-                  "the rendezvous server has been silent for {}; it counts as lost after {} "
-                  "(--node-timeout)",
-                  duration_text(now_ - server_.last_heard),
-                  duration_text(join_.terms.timeouts.node)),
-        Say::Topic::server);
+    const node_event::ServerSilent silent{now_ - server_.last_heard, join_.terms.timeouts.node};
+    say(outlives_server() ? NodeEvent(node_event::ServerAway{}) : silent, Say::Topic::server);
   }
   if (now_ >= join_deadline()) {
     give_up_joining();
@@ -226,17 +217,14 @@ Verdict Lifecycle::judge_alone(NodeEvidence::Status server_status, std::string h
 
 void Lifecycle::conclude_alone(Verdict verdict, bool server_may_return) {
   if (server_may_return && join_.terms.may_restart() && !stop_ && !abandoned_) {
-    say(fmt::format("{}; {} waits up to {} for the rendezvous server, to rejoin the job",
-                    verdict.causes.front().headline, join_.host,
-                    duration_text(join_.terms.timeouts.join)));
+    say(node_event::AwaitingServer{verdict.causes.front(), join_.terms.timeouts.join});
     own_verdict_ = std::move(verdict);
     verdict_due_ = never;
     if (server_.is_connected) actions_.emplace_back(Redial{});
     if (is_supervising()) ask_to_end(SIGTERM, true);
     return;
   }
-  if (outlives_server())
-    say("the rendezvous server is away, so this verdict covers only " + join_.host);
+  if (outlives_server()) say(node_event::JudgedAlone{});
   verdict.elapsed = now_ - began_;
   verdict.nodes = attempt_.assignment.node_count;
   verdict.ranks = attempt_.assignment.world_size;

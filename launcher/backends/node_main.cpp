@@ -19,6 +19,7 @@
 #include "launcher/plan/rendezvous_plan.hpp"
 #include "launcher/plan/run_plan.hpp"
 #include "launcher/render/event_text.hpp"
+#include "launcher/render/node_event_text.hpp"
 #include "launcher/render/report_file.hpp"
 #include "launcher/system/account.hpp"
 #include "rendezvous/analysis/causes.hpp"
@@ -155,8 +156,8 @@ int run_as_node() {
     AgentConfig config = plan_order(*order, installation).agent;
     config.launcher_link.emplace(rearrange_stdin(std::move(reader), order->display)).reached_at =
         address_in_ssh();
-    return run_agent(config,
-                     {event_text, [](const Ending& ending) { return Epilogue{ending.verdict}; }})
+    return run_agent(config, {event_text, node_event_text,
+                              [](const Ending& ending) { return Epilogue{ending.verdict}; }})
         .exit_code();
   } catch (const std::exception& error) {
     const launcher_link::Ended ended = failure_to_start(error);
@@ -192,7 +193,7 @@ int run_as_job(const std::string& job_directory, const std::string& shared_key) 
                                 }});
       return epilogue;
     };
-    return run_agent(plan.agent, {event_text, conclude}).exit_code();
+    return run_agent(plan.agent, {event_text, node_event_text, conclude}).exit_code();
   } catch (const std::exception& error) {
     const launcher_link::Ended ended = failure_to_start(error);
     record_ending(job_directory, record, ended);

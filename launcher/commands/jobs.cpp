@@ -88,7 +88,7 @@ int stop_command(const CommandLine& line) {
     const std::optional<JobView> latest = finder.again(job);
     if (!latest && !finder.is_complete()) return exit_code::infrastructure;
     if (!latest || latest->verdict) break;
-    if (latest->state() == "not answering")
+    if (latest->has_node_that_is(launcher_link::NodeState::not_answering))
       throw std::runtime_error(
           fmt::format("an agent of job {} does not answer; it will stop when it does", job.id));
     if (Clock::now() >= reminder) {

@@ -13,6 +13,7 @@
 #include "launcher/plan/slurm_plan.hpp"
 #include "launcher/render/dry_run.hpp"
 #include "launcher/render/event_text.hpp"
+#include "launcher/render/node_event_text.hpp"
 #include "launcher/render/report_file.hpp"
 #include "launcher/render/verdict_text.hpp"
 #include "launcher/sites/slurm/slurm_processes.hpp"
@@ -110,7 +111,8 @@ int run_here(JobSpec& spec, const std::optional<SlurmJob>& job, const Installati
       plan->agent.notes.push_back(std::move(warning));
     if (plan->agent.console_rank.value_or(0) == 0) slurm->srun = find_local_srun(slurm->job);
   }
-  return run_agent(plan->agent, {event_text, std::bind_front(plan_epilogue, *plan, slurm)})
+  return run_agent(plan->agent,
+                   {event_text, node_event_text, std::bind_front(plan_epilogue, *plan, slurm)})
       .exit_code();
 }
 

@@ -8,6 +8,8 @@
 
 namespace ddprun {
 
+using launcher_link::NodeState;
+
 std::vector<std::string> foreground_sockets() {
   const std::string mark = " @" + own_jobs_prefix();
   std::set<std::string> names;
@@ -29,14 +31,14 @@ JobListing::JobListing(net::EventLoop& loop, std::vector<service::Job> jobs,
     if (!job.is_running || job.record.ended) continue;
     std::unique_ptr<net::Stream> stream =
         tell_agent(loop, job.record.control_socket, launcher_link::Query{});
-    job.record.status.state = stream ? "not answering" : "ending";
+    job.record.status.state = stream ? NodeState::not_answering : NodeState::ending;
     if (!stream) continue;
     const auto call = calls_.insert(calls_.end(), {std::move(stream)});
     call->stream->read(
         {.on_data = [this, call, &job](std::string_view bytes) { on_data(call, job, bytes); },
          .on_closed =
              [this, call, &job](const std::string&) {
-               job.record.status.state = "ending";
+               job.record.status.state = NodeState::ending;
                hang_up(call);
              }});
   }
@@ -52,7 +54,7 @@ void JobListing::on_data(std::list<Call>::iterator call, service::Job& job,
     if (auto* const status = std::get_if<launcher_link::NodeStatus>(&*answer))
       job.record.status = std::move(*status);
   } catch (const protocol::ProtocolError&) {
-    job.record.status.state = "of another release";
+    job.record.status.state = NodeState::other_release;
   }
   if (picture_of_ != job.record.identity()) {
     hang_up(call);

@@ -80,7 +80,6 @@ std::variant<StartedJob, service::Done> start_job(const JobStore& store, const V
                                     .host = net::host_name(),
                                     .node_rank = request.node_rank,
                                     .nodes = request.nodes,
-                                    .state = "starting",
                                     .command = printable(request.command),
                                     .began = std::time(nullptr)},
                          .user = printable(request.user, 64),

@@ -42,13 +42,25 @@ std::optional<std::string> host_in(std::string_view text) {
   return is_valid ? std::optional(host) : std::nullopt;
 }
 
+// "90", "90s", "10m", "2h" or "1d".
+std::optional<double> parse_seconds(std::string_view text) {
+  constexpr std::array<double, 4> factors{1, 60, 3600, 86400};
+  text = trim(text);
+  const std::size_t unit =
+      text.empty() ? std::string_view::npos : std::string_view("smhd").find(text.back());
+  if (unit == std::string_view::npos) return parse_number<double>(text);
+  const std::optional<double> number = parse_number<double>(trim(text.substr(0, text.size() - 1)));
+  return number ? std::optional(*number * factors.at(unit)) : std::nullopt;
+}
+
 Duration read_seconds(const Setting& setting, bool may_be_zero) {
   // Anything longer means "no limit", and must not overflow a clock.
   constexpr double ten_years = 10 * 365 * 86400.0;
-  const std::optional<double> seconds = parse_number<double>(trim(setting.value));
+  const std::optional<double> seconds = parse_seconds(setting.value);
   const bool is_valid = seconds > 0 || (may_be_zero && seconds == 0);
   if (!seconds || !is_valid) {
-    reject(setting, may_be_zero ? "a number of seconds" : "a number of seconds above 0");
+    reject(setting, may_be_zero ? "a number of seconds, or like 10m or 2h"
+                                : "a number of seconds above 0, or like 10m or 2h");
   }
   return std::chrono::duration_cast<Duration>(
       std::chrono::duration<double>(std::min(*seconds, ten_years)));
@@ -70,9 +82,9 @@ Duration read_timeout(const Setting& setting) { return read_seconds(setting, fal
 Duration read_grace(const Setting& setting) { return read_seconds(setting, true); }
 
 std::optional<Duration> read_limit(const Setting& setting) {
-  if (setting.value == "off" || parse_number<double>(setting.value) == 0) return std::nullopt;
-  if (!(parse_number<double>(trim(setting.value)) > 0))
-    reject(setting, "a number of seconds, or off");
+  if (setting.value == "off" || parse_seconds(setting.value) == 0) return std::nullopt;
+  if (!(parse_seconds(setting.value) > 0))
+    reject(setting, "a number of seconds, like 10m or 2h, or off");
   return read_timeout(setting);
 }
 

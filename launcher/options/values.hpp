@@ -30,7 +30,7 @@ int read_number(const Setting& setting) {
   return read_integer(setting, 0, Most);
 }
 
-// In seconds. A grace may be zero, and a limit may be off.
+// In seconds, or with a unit as in "10m". A grace may be zero, and a limit may be off.
 Duration read_timeout(const Setting& setting);
 Duration read_grace(const Setting& setting);
 std::optional<Duration> read_limit(const Setting& setting);

@@ -1,6 +1,7 @@
 #include "launcher/render/job_view.hpp"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include <fmt/core.h>
@@ -14,6 +15,22 @@
 
 namespace ddprun {
 namespace {
+
+using launcher_link::NodeState;
+
+// A job's state is the first of these that any of its nodes is in.
+constexpr auto state_words = std::to_array<std::pair<NodeState, const char*>>(
+    {{NodeState::not_answering, "not answering"},
+     {NodeState::other_release, "of another release"},
+     {NodeState::ending, "ending"},
+     {NodeState::restarting, "restarting"},
+     {NodeState::starting, "starting"},
+     {NodeState::running, "running"},
+     {NodeState::spare, "spare"}});
+
+const char* state_word(NodeState state) {
+  return std::ranges::find(state_words, state, [](auto& each) { return each.first; })->second;
+}
 
 // The server's verdict is every node's. Without it, a failure anywhere outweighs a success.
 Verdict verdict_of(const std::vector<service::Job>& nodes) {
@@ -87,17 +104,17 @@ Document job_document(const JobView& job, std::int64_t now) {
 
 }  // namespace
 
+bool JobView::has_node_that_is(NodeState state) const {
+  return std::ranges::any_of(nodes, [&](const service::Job& node) {
+    return node.is_running && !node.record.ended && node.record.status.state == state;
+  });
+}
+
 std::string JobView::state() const {
   if (verdict) return verdict->outcome();
-  const auto has = [this](std::string_view state) {
-    return std::ranges::any_of(nodes, [&](const service::Job& node) {
-      return node.is_running && !node.record.ended && node.record.status.state == state;
-    });
-  };
   // The job may be going on without a node that has ended.
-  for (const char* state : {"not answering", "of another release", "ending", "restarting",
-                            "starting", "running", "spare"}) {
-    if (has(state)) return state;
+  for (const auto& [state, word] : state_words) {
+    if (has_node_that_is(state)) return word;
   }
   return "ending";
 }
@@ -143,7 +160,8 @@ std::string status_text(const JobView& job, std::int64_t now) {
   for (const service::Job& node : job.nodes) {
     const launcher_link::NodeStatus& status = node.record.status;
     if (status.ranks.empty())
-      rows.push_back({"", status.host, "", "", node.is_running ? status.state : "gone", ""});
+      rows.push_back(
+          {"", status.host, "", "", node.is_running ? state_word(status.state) : "gone", ""});
     for (const launcher_link::RankStatus& rank : status.ranks) {
       rows.push_back({std::to_string(rank.rank), status.host, rank.gpu, std::to_string(rank.pid),
                       rank.state, rank.last_output});

@@ -19,6 +19,7 @@ struct JobView {
 
   const launcher_link::NodeStatus& first() const { return nodes.front().record.status; }
   const std::string& identity() const { return nodes.front().record.identity(); }
+  bool has_node_that_is(launcher_link::NodeState state) const;
   std::string state() const;
 };
 

@@ -88,6 +88,9 @@ struct RankStatus {
   std::string last_output;
 };
 
+// The last two are not an agent's own word, but what was found on asking it.
+enum class NodeState { starting, running, ending, restarting, spare, not_answering, other_release };
+
 struct NodeStatus {
   std::string job_id;
   std::string run;  // the same on all nodes, once they have met
@@ -95,7 +98,7 @@ struct NodeStatus {
   int node_rank = 0;
   int nodes = 0;
   int world_size = 0;
-  std::string state;  // "starting", "running", "ending", "restarting" or "spare"
+  NodeState state = NodeState::starting;
   std::string command;
   std::int64_t began = 0;  // seconds since 1970, only to be shown
   std::vector<RankStatus> ranks;

@@ -13,6 +13,8 @@ BOOST_DESCRIBE_STRUCT(Display, (),
 
 namespace launcher_link {
 
+BOOST_DESCRIBE_ENUM(NodeState, starting, running, ending, restarting, spare, not_answering,
+                    other_release)
 BOOST_DESCRIBE_STRUCT(GivenSetting, (), (flag, value, source))
 BOOST_DESCRIBE_STRUCT(Server, (), (port, addresses))
 BOOST_DESCRIBE_STRUCT(Order, (),

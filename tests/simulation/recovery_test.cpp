@@ -9,6 +9,7 @@
 
 #include "catch.hpp"
 #include "launcher/render/event_text.hpp"
+#include "launcher/render/node_event_text.hpp"
 #include "launcher/render/verdict_text.hpp"
 #include "rendezvous/base/overloaded.hpp"
 #include "seeds.hpp"
@@ -283,7 +284,7 @@ class Chaos {
         },
         [&](Sweep) { sweep(node); },
         [&](Renew) { wiring_.tell(node, 0s, Renewed{.store_port = ++ports_}); },
-        [&](const Say& say) { note(node, say.text); },
+        [&](const Say& say) { note(node, node_event_text(say.event, "it")); },
         [&](const protocol::Notice& notice) {
           for (const Remark& remark : event_text(notice.event)) note(node, remark.text);
         },

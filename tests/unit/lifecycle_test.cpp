@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "catch.hpp"
+#include "launcher/render/node_event_text.hpp"
 #include "rendezvous/base/text.hpp"
 
 namespace ddprun::test {
@@ -67,8 +68,9 @@ struct ScriptedNode {
     return found;
   }
   bool said(std::string_view part) const {
-    return std::ranges::any_of(did<lc::Say>(),
-                               [&](const lc::Say& say) { return contains(say.text, part); });
+    return std::ranges::any_of(did<lc::Say>(), [&](const lc::Say& say) {
+      return contains(node_event_text(say.event, "host"), part);
+    });
   }
   template <class Phase>
   bool is_in() const {

@@ -21,6 +21,7 @@ class Nvidia : public GpuVendor {
  public:
   bool is_installed() const override { return access("/dev/nvidiactl", F_OK) == 0; }
 
+  const char* status_tool() const override { return "nvidia-smi"; }
   const char* visibility_variable() const override { return "CUDA_VISIBLE_DEVICES"; }
   const char* reset_advice() const override { return ddprun::reset_advice; }
   const char* driver_advice() const override {

@@ -1,0 +1,41 @@
+#include "rendezvous/coordinator/phases.hpp"
+
+#include <algorithm>
+
+#include "rendezvous/base/ensure.hpp"
+#include "rendezvous/base/overloaded.hpp"
+#include "rendezvous/protocol/timing.hpp"
+
+namespace ddprun::coordinator {
+
+void Job::go(Transition transition) {
+  if (!transition) return;
+  ensure(!is_in<Ended>(), "a job has one verdict");
+  std::visit(Overloaded{
+                 [&](StartAttempt) {
+                   ensure(!is_in<Attempt>(), "one attempt runs at a time");
+                   phase.emplace<Attempt>(*this);
+                 },
+                 [&](EndAttempt& ending) {
+                   std::get<Attempt>(phase).end(std::move(ending));
+                   phase.emplace<Recovering>(*this);
+                 },
+                 [&](EndJob& ending) { phase.emplace<Ended>(*this, std::move(ending.verdict)); },
+             },
+             *transition);
+}
+
+void Job::send_status(const Member& member) const {
+  std::visit([&](const auto& current) { current.send_status(member); }, phase);
+}
+
+bool Job::hears_nobody() const {
+  if (!stands_alone || !is_in<Attempt>() || has_failed()) return false;
+  return std::ranges::all_of(members, [this](const auto& entry) {
+    const Member& node = entry.second;
+    return node.gone || !node.link ||
+           now - node.last_heard >= 2 * timing::heartbeat(node.join.terms.timeouts.node);
+  });
+}
+
+}  // namespace ddprun::coordinator
