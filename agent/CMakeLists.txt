@@ -41,6 +41,7 @@ add_library(ddprun_agent STATIC
   observe/failure_inspector.cpp
   observe/gpu_watch.cpp
   observe/memory_watch.cpp
+  observe/native_stacks.cpp
   observe/progress_tracker.cpp
   observe/progress_watcher.cpp
   observe/ras_reply.cpp

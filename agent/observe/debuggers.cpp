@@ -4,9 +4,11 @@
 
 #include <fmt/core.h>
 
+#include "agent/observe/native_stacks.hpp"
 #include "agent/process/proc_fs.hpp"
 #include "agent/process/tool.hpp"
 #include "rendezvous/base/text.hpp"
+#include "rendezvous/net/deadline.hpp"
 
 namespace ddprun {
 namespace {
@@ -33,8 +35,10 @@ std::vector<std::string> debug_main_thread(int pid, TimePoint deadline) {
                  deadline)
             .value_or(""));
   }
-  // It exits with 1 when the outermost frames cannot be unwound.
-  return parse_eu_stack(run_tool({"eu-stack", "-1", "--pid", process}, deadline, 1).value_or(""));
+  const Duration patience = deadline - Clock::now();
+  if (patience <= 0s) return {};
+  const auto unwind = [pid] { return native_frames(NativeStacks(pid).of_main_thread()); };
+  return net::within(patience, unwind).value_or(std::vector<std::string>());
 }
 
 // "Thread 12 (idle): "MainThread"", then "    step (train.py:88)" for each frame.
@@ -58,13 +62,10 @@ std::vector<std::string> parse_py_spy(std::string_view text) {
   return frames;
 }
 
-// "#1  0x00007f0 name" for each frame. Addresses differ between processes, and are left out.
-std::vector<std::string> parse_eu_stack(std::string_view text) {
+std::vector<std::string> native_frames(const std::vector<std::string>& names) {
   std::vector<std::string> frames;
-  for (const std::string& line : split(text, '\n')) {
-    const std::size_t name_at = line.find(' ', line.find("0x"));
-    if (!line.starts_with('#') || name_at == std::string::npos) continue;
-    const std::string name = bare_name(line.substr(name_at + 1));
+  for (std::size_t depth = names.size(); depth > 0; --depth) {
+    const std::string name = bare_name(names[depth - 1]);
     // The standard libraries' inner workings would crowd out the program's own frames.
     if (name.empty() || contains(name, "std::_") || name.starts_with("std::function")) continue;
     if (!frames.empty() && frames.back().starts_with("in __") && name.starts_with("__"))

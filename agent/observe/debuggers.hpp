@@ -1,6 +1,6 @@
 #pragma once
 
-// Gets stacks with external tools, for processes that cannot report their own. Outermost frame
+// Gets stacks from outside, for processes that cannot report their own. Outermost frame
 // first.
 
 #include <string>
@@ -11,11 +11,13 @@
 
 namespace ddprun {
 
-// From py-spy for Python and eu-stack for anything else; empty without the tool, or the right to
-// use it. It blocks.
+// From py-spy for Python and libdw for anything else; empty without those, or the right to use
+// them. It blocks, until the deadline at most.
 std::vector<std::string> debug_main_thread(int pid, TimePoint deadline);
 
 std::vector<std::string> parse_py_spy(std::string_view text);
-std::vector<std::string> parse_eu_stack(std::string_view text);
+
+// The frames worth showing, of the names that NativeStacks gives.
+std::vector<std::string> native_frames(const std::vector<std::string>& names);
 
 }  // namespace ddprun

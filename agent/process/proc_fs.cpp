@@ -28,14 +28,6 @@ std::vector<int> numbered_entries(const std::string& path) {
   return numbers;
 }
 
-std::vector<int> threads_of(int pid) { return numbered_entries(fmt::format("/proc/{}/task", pid)); }
-
-char state_of(int pid, int thread) {
-  return parse_stat(read_file(fmt::format("/proc/{}/task/{}/stat", pid, thread)))
-      .value_or(Stat{})
-      .state;
-}
-
 std::string link_target(const std::string& path) {
   std::array<char, 4096> target{};
   const ssize_t size = readlink(path.c_str(), target.data(), target.size());
@@ -110,6 +102,14 @@ bool is_busy(int pid) {
     const char state = state_of(pid, thread);
     return state == 'R' || state == 'D';
   });
+}
+
+std::vector<int> threads_of(int pid) { return numbered_entries(fmt::format("/proc/{}/task", pid)); }
+
+char state_of(int pid, int thread) {
+  return parse_stat(read_file(fmt::format("/proc/{}/task/{}/stat", pid, thread)))
+      .value_or(Stat{})
+      .state;
 }
 
 std::vector<int> running_threads(int pid) {

@@ -48,6 +48,9 @@ Signals signals_of(int pid);
 // Whether any of its threads runs, wants to, or waits for a disk.
 bool is_busy(int pid);
 
+std::vector<int> threads_of(int pid);
+// As in Stat; '?' if the thread is gone.
+char state_of(int pid, int thread);
 std::vector<int> running_threads(int pid);
 
 std::string executable_name(int pid);

@@ -51,8 +51,7 @@ std::optional<std::string> read_until_closed(int fd, TimePoint deadline) {
   }
 }
 
-std::optional<std::string> run_tool(const std::vector<std::string>& words, TimePoint deadline,
-                                    int worst_exit_code) {
+std::optional<std::string> run_tool(const std::vector<std::string>& words, TimePoint deadline) {
   const std::optional<std::string> path = find_on_path(words.front(), environment_variable("PATH"));
   auto [reader, writer] = open_pipe();
   if (!path || !reader) return std::nullopt;
@@ -66,7 +65,7 @@ std::optional<std::string> run_tool(const std::vector<std::string>& words, TimeP
   if (!text) kill(tool.pid, SIGKILL);
   int status = -1;
   waitpid(tool.pid, &status, text ? 0 : WNOHANG);
-  return WIFEXITED(status) && WEXITSTATUS(status) <= worst_exit_code ? text : std::nullopt;
+  return WIFEXITED(status) && WEXITSTATUS(status) == 0 ? text : std::nullopt;
 }
 
 }  // namespace ddprun

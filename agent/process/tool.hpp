@@ -23,7 +23,6 @@ std::vector<std::string> environment_entries();
 std::optional<std::string> read_until_closed(int fd, TimePoint deadline);
 
 // What the program printed, if it is on PATH and succeeded in time. It blocks.
-std::optional<std::string> run_tool(const std::vector<std::string>& words, TimePoint deadline,
-                                    int worst_exit_code = 0);
+std::optional<std::string> run_tool(const std::vector<std::string>& words, TimePoint deadline);
 
 }  // namespace ddprun

@@ -77,7 +77,7 @@ bool relay(std::string_view input) {
 
 bool read_stacks(std::string_view input) {
   const std::string text(input);
-  return parse_py_spy(text).size() + parse_eu_stack(text).size() > 0;
+  return parse_py_spy(text).size() + native_frames(split(text, '\n')).size() > 0;
 }
 
 bool read_ras_reply(std::string_view input) {
@@ -97,7 +97,7 @@ Targets worker_text_targets() {
       {"output", {"a\n\n10%\r20%\r\n\rb\nunfinished"}, relay},
       {"stacks",
        {"Thread 7 (idle): \"MainThread\"\n    step (/a (b)/t.py:88)\n    <module> (t.py:3)\n",
-        "TID 7:\n#0  0x7f01 pause\n#1  0x5502 a::B<int>::c(int) const\n#2  0x5503 main\n"},
+        "_start\nmain\na::B<int>::c(int) const\npause\n"},
        read_stacks},
       {"ras_reply",
        {R"(OK

@@ -172,6 +172,12 @@ def test_a_rank_on_the_runtime(ddprun, backend, fault, kind, doing, where):
     assert "ranks 0-1,3 are waiting in" in "\n".join(report["cause"]["evidence"])
 
 
+def test_a_native_stack_needs_no_tool_and_is_found_behind_a_wrapper(ddprun):
+    wrapped = ["/bin/sh", "-c", f"{RUNTIME} hang 1; exit"]
+    job = ddprun.job(*END_SOON, *wrapped, nodes=1, env={"PATH": "/none"})
+    assert re.search("in main\n.*in go_wrong", entry(job.agreed(124, rank=1), 1), re.DOTALL)
+
+
 def test_a_stopped_rank_of_train_is_named_and_the_job_goes_on(ddprun):
     job = ddprun.job(
         "--rdzv-id", ddprun.marker, "--stall-warn", 1, "train", "--generated", "--epochs", 10000

@@ -1,10 +1,26 @@
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
 #include <cstdint>
+#include <string>
+#include <thread>
+#include <tuple>
+#include <vector>
 
 #include "agent/observe/debuggers.hpp"
+#include "agent/observe/native_stacks.hpp"
 #include "agent/observe/progress_tracker.hpp"
 #include "agent/observe/ras_reply.hpp"
 #include "agent/observe/snapshot_taker.hpp"
+#include "agent/process/proc_fs.hpp"
 #include "catch.hpp"
+#include "rendezvous/base/descriptors.hpp"
 #include "rendezvous/base/text.hpp"
 #include "rendezvous/protocol/codec.hpp"
 
@@ -72,14 +88,108 @@ TEST_CASE("debuggers' stacks are the main thread's, outermost first, without add
             "Thread 8 (idle)\n    recv (/h.py:5)\n") ==
         std::vector<std::string>{"File \"t.py\", line 3, in <module>",
                                  "File \"/a (b)/t.py\", line 88, in step"});
-  CHECK(parse_eu_stack(
-            "TID 7:\n#0  0x00007f01 pause\n#1  0x00005501\n#2  0x00005502 a::B<int>::c(int) const\n"
-            "#3  0x00005503 main\n#4  0x00005504 _start\n") ==
+  CHECK(native_frames({"_start", "main", "a::B<int>::c(int) const", "", "pause"}) ==
         std::vector<std::string>{"in main", "in a::B::c", "in pause"});
-  CHECK(parse_eu_stack(
-            "#0  0x1 __futex_wait\n#1  0x2 __sem_wait\n#2  0x3 step()\n"
-            "#3  0x4 void std::__invoke<F>(F&)\n#4  0x5 std::function<void ()>::call()\n") ==
+  CHECK(native_frames({"std::function<void ()>::call()", "void std::__invoke<F>(F&)", "step()",
+                       "__sem_wait", "__futex_wait"}) ==
         std::vector<std::string>{"in step", "in __sem_wait"});
+}
+
+namespace {
+
+// A child that runs `body`, and can say when it has got somewhere.
+class Tracee {
+ public:
+  explicit Tracee(void (*body)(int)) {
+    UniqueFd far;
+    std::tie(near_, far) = open_socket_pair(SOCK_STREAM);
+    pid_ = fork();
+    REQUIRE(pid_ >= 0);
+    if (pid_ != 0) return;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    near_.reset();
+    body(far.get());
+    _exit(0);
+  }
+  ~Tracee() {
+    kill(pid_, SIGKILL);
+    waitpid(pid_, nullptr, 0);
+  }
+
+  int pid() const { return pid_; }
+  bool speaks() const {
+    char byte = 0;
+    return read(near_.get(), &byte, 1) == 1;
+  }
+  bool answers() const { return write(near_.get(), "?", 1) == 1 && speaks(); }
+
+ private:
+  UniqueFd near_;
+  int pid_ = 0;
+};
+
+[[gnu::noinline]] void echo_for_ever(int socket) {
+  for (char byte = 0; write(socket, &byte, 1) == 1 && read(socket, &byte, 1) == 1;) {
+  }
+}
+
+// As in vfork, it cannot be interrupted until its child has exited.
+[[gnu::noinline]] void wait_uninterruptibly(int socket) {
+  alignas(16) static std::array<char, 65536> stack;
+  const auto hold = [](void* fd) {
+    char byte = 0;
+    std::ignore = write(*static_cast<int*>(fd), &byte, 1);
+    return static_cast<int>(read(*static_cast<int*>(fd), &byte, 1));
+  };
+  clone(hold, stack.data() + stack.size(), CLONE_VFORK | SIGCHLD, &socket);
+  echo_for_ever(socket);
+}
+
+bool is_echoing(const std::vector<std::string>& names) {
+  return std::ranges::count(native_frames(names), "in ddprun::test::echo_for_ever") == 1;
+}
+
+}  // namespace
+
+TEST_CASE("a process is unwound again and again, and goes on") {
+  const Tracee tracee(echo_for_ever);
+  REQUIRE(tracee.speaks());
+  NativeStacks stacks(tracee.pid());
+  for (int look = 0; look < 20; ++look) {
+    CHECK(is_echoing(stacks.of_main_thread()));
+    CHECK(is_echoing(stacks.of_all_threads()[tracee.pid()]));
+    REQUIRE(tracee.answers());
+  }
+}
+
+TEST_CASE("a stopped process is unwound, and stays stopped") {
+  const Tracee tracee(echo_for_ever);
+  REQUIRE(tracee.speaks());
+  kill(tracee.pid(), SIGSTOP);
+  REQUIRE(waitpid(tracee.pid(), nullptr, WUNTRACED) == tracee.pid());
+  CHECK(is_echoing(NativeStacks(tracee.pid()).of_main_thread()));
+  while (proc::state_of(tracee.pid(), tracee.pid()) == 'R') std::this_thread::yield();
+  CHECK(proc::state_of(tracee.pid(), tracee.pid()) == 'T');
+  kill(tracee.pid(), SIGCONT);
+  CHECK(tracee.answers());
+}
+
+TEST_CASE("a process in an uninterruptible wait neither holds up a look nor stops afterwards") {
+  const Tracee tracee(wait_uninterruptibly);
+  REQUIRE(tracee.speaks());
+  NativeStacks stacks(tracee.pid());
+  stacks.of_main_thread();
+  REQUIRE(tracee.answers());
+  CHECK(tracee.answers());
+}
+
+TEST_CASE("a process that has ended has no stack, and keeps its exit status") {
+  const Tracee tracee([](int) {});
+  siginfo_t end{};
+  REQUIRE(waitid(P_PID, tracee.pid(), &end, WEXITED | WNOWAIT) == 0);
+  CHECK(NativeStacks(tracee.pid()).of_all_threads().empty());
+  CHECK(waitid(P_PID, tracee.pid(), &end, WEXITED | WNOWAIT) == 0);
+  CHECK(NativeStacks(0).of_main_thread().empty());
 }
 
 TEST_CASE("only the process that is furthest behind in NCCL is odd") {

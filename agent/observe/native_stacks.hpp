@@ -1,0 +1,33 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace ddprun {
+
+// Unwinds another process's threads with libdw, which is loaded at run time. It happens in this
+// process because Yama lets only ancestors trace. For one thread at a time.
+//
+// Each thread is stopped only while its registers and stack are copied. As with any debugger, that
+// makes a few calls, such as epoll_wait, fail with EINTR. Reading the process's files and memory
+// has no deadline, but no thread stays stopped for it.
+class NativeStacks {
+ public:
+  explicit NativeStacks(int pid);
+  ~NativeStacks();
+
+  // By thread id, the function names with the outermost first; empty without libdw or the right to
+  // trace. It blocks. C++ names are whole signatures, and frames without a symbol are left out.
+  std::map<int, std::vector<std::string>> of_all_threads();
+  std::vector<std::string> of_main_thread();
+
+ private:
+  class Unwinder;
+
+  int pid_;
+  std::unique_ptr<Unwinder> unwinder_;
+};
+
+}  // namespace ddprun
