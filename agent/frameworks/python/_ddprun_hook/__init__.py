@@ -471,6 +471,10 @@ def install() -> None:
     hook.introduce(rank, _dump_stack_on_signal(dump_file) if crash_file else 0)
     hook.start_answering()
     hook.record_crashes(crash_file)
+    if os.path.exists("/proc/sys/kernel/yama"):
+        from . import tracing
+
+        tracing.allow_agent(hook._socket)
     given = dict(os.environ)
     after_import(_C10D, lambda c10d: _prepare_pytorch(c10d, given))
     after_import("threading", _watch_threads)

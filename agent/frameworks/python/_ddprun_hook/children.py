@@ -5,7 +5,7 @@ from __future__ import annotations
 import faulthandler
 import os
 
-from . import STACK_SIGNAL, Harmless, store
+from . import STACK_SIGNAL, Harmless, store, tracing
 from .finders import after_import
 
 TYPE_CHECKING = False
@@ -18,7 +18,7 @@ import sys
 sys.path.insert(0, folder)
 try:
     from _ddprun_hook import children
-    children.set_up(dump_file, given)
+    children.set_up(dump_file, given, tracer)
 except Exception:
     pass
 sys.path.remove(folder)
@@ -28,7 +28,12 @@ sys.path.remove(folder)
 def install(spawn: Any, dump_file: str, given: dict[str, str]) -> None:
     """A spawned child starts afresh, but unpickles whatever its parent prepares for it."""
     folder = os.path.dirname(os.path.dirname(__file__))
-    variables = {"folder": folder, "dump_file": dump_file, "given": store.needed_of(given)}
+    variables = {
+        "folder": folder,
+        "dump_file": dump_file,
+        "given": store.needed_of(given),
+        "tracer": tracing.tracer,
+    }
 
     class SetUp:
         def __reduce__(self) -> tuple[object, ...]:
@@ -38,7 +43,9 @@ def install(spawn: Any, dump_file: str, given: dict[str, str]) -> None:
     spawn.get_preparation_data = lambda name: prepare(name) | {"ddprun": SetUp()}
 
 
-def set_up(dump_file: str, given: dict[str, str]) -> None:
+def set_up(dump_file: str, given: dict[str, str], tracer: int) -> None:
+    tracing.allow(tracer)
+
     def let_it_choose_a_store(c10d: Any) -> None:
         with Harmless():
             store.install(c10d, given)
