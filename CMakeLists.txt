@@ -10,6 +10,9 @@ set(DDPRUN_SANITIZE "" CACHE STRING "Sanitizers to build with, as in address,und
 option(CMAKE_UNITY_BUILD "Compile sources together" ON)
 set(DDPRUN_UNIT target CACHE STRING "What is compiled together: a target, or a folder for quicker changes")
 set(DDPRUN_BUNDLED_OPENSSL "" CACHE PATH "The prefix of an OpenSSL 3 to install beside ddprun, for hosts that have none")
+option(DDPRUN_PORTABLE "Link the worker runtime against nothing but glibc too, as scripts/wheel does" OFF)
+set(DDPRUN_PORTABLE_CUDA "" CACHE PATH "For a portable build, the prefix of conda-forge's nvcc and of NVIDIA's headers")
+set(DDPRUN_LICENCES "" CACHE PATH "A folder with the licences of what is linked in, to install with the documents")
 set(DDPRUN_MANUAL_WRITER write_manual CACHE STRING "In a cross build, the path of a native write_manual")
 option(DDPRUN_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -34,6 +37,9 @@ endif()
 
 install(FILES README.md DESTINATION "${DDPRUN_ROOT}share/doc/ddprun")
 install(DIRECTORY docs DESTINATION "${DDPRUN_ROOT}share/doc/ddprun")
+if(DDPRUN_LICENCES)
+  install(DIRECTORY "${DDPRUN_LICENCES}/" DESTINATION "${DDPRUN_ROOT}share/doc/ddprun/licences")
+endif()
 include(scripts/packaging/Debian.cmake)
 
 ddprun_unify("${PROJECT_SOURCE_DIR}")

@@ -1,3 +1,13 @@
+if(DDPRUN_PORTABLE)
+  set(CMAKE_FIND_LIBRARY_SUFFIXES .a)
+  set(ZLIB_USE_STATIC_LIBS ON)
+  # The host's own libraries would tie the result to the host's glibc.
+  set(CMAKE_FIND_USE_CMAKE_SYSTEM_PATH OFF)
+  set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)
+  add_link_options(-nostdlib++ -static-libgcc)
+  string(APPEND CMAKE_CXX_STANDARD_LIBRARIES " -lm")
+endif()
+
 find_package(ZLIB QUIET)
 if(NOT ZLIB_FOUND)
   ddprun_leave_out("the worker runtime, `train` and `probe`" "zlib was not found")
@@ -15,6 +25,7 @@ add_library(ddprun_runtime SHARED
   context/backend_loader.cpp
   context/context.cpp
   context/membership.cpp
+  context/nvidia_libraries.cpp
   context/read_placement.cpp
   context/run_worker.cpp)
 target_include_directories(ddprun_runtime PUBLIC include)
@@ -24,6 +35,12 @@ add_library(ddprun_runtime_internals INTERFACE)
 ddprun_expose_headers(ddprun_runtime_internals worker_runtime INTERFACE)
 target_link_libraries(ddprun_runtime_internals INTERFACE ddprun_protocol Threads::Threads)
 target_link_libraries(ddprun_runtime PRIVATE ddprun_runtime_internals ${CMAKE_DL_LIBS})
+if(DDPRUN_PORTABLE)
+  # The runtime holds the whole C++ library for the programs and the back ends. With a copy each,
+  # one would not know of an exception that another has thrown.
+  target_link_libraries(ddprun_runtime PRIVATE -Wl,--whole-archive -l:libstdc++.a -Wl,--no-whole-archive)
+  target_link_options(ddprun_runtime PRIVATE ${DDPRUN_NO_UNDEFINED})
+endif()
 
 function(ddprun_install_library target)
   set_target_properties(${target} PROPERTIES
@@ -34,7 +51,10 @@ endfunction()
 function(ddprun_add_backend name)
   add_library(ddprun_backend_${name} MODULE ${ARGN})
   target_link_libraries(ddprun_backend_${name} PRIVATE ddprun_runtime ddprun_runtime_internals)
-  target_link_options(ddprun_backend_${name} PRIVATE ${DDPRUN_NO_UNDEFINED})
+  if(DDPRUN_PORTABLE)
+    # A program's own BLAS or CUDA runtime must not take the place of parts of these.
+    target_link_options(ddprun_backend_${name} PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
+  endif()
   ddprun_install_library(ddprun_backend_${name})
 endfunction()
 

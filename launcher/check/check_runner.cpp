@@ -103,7 +103,7 @@ class CheckRunner {
     const auto node = std::ranges::find_if(found_.nodes, [](const Profile& each) {
       return each.assigns_gpus && !each.libraries.empty();
     });
-    if (node == found_.nodes.end()) return;
+    if (node == found_.nodes.end() || node->libraries.ends_with("from the job's Python")) return;
     found_.notes.push_back(fmt::format(
         "the all-reduces used ddprun's own libraries ({}); PyTorch's wheels bring another NCCL, "
         "which may behave differently",

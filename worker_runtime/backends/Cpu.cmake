@@ -21,5 +21,6 @@ ddprun_add_backend(cpu
   kernels/cpu_kernels.cpp)
 target_include_directories(ddprun_backend_cpu SYSTEM PRIVATE "${GLOO_INCLUDE_DIR}" "${OPENBLAS_INCLUDE_DIR}")
 target_link_libraries(ddprun_backend_cpu PRIVATE "${GLOO_LIBRARY}" "${OPENBLAS_LIBRARY}" Threads::Threads)
+target_link_options(ddprun_backend_cpu PRIVATE ${DDPRUN_NO_UNDEFINED})
 # Lets the compiler vectorise the square root in AdamW, and keeps results alike on all processors.
 target_compile_options(ddprun_backend_cpu PRIVATE -fno-math-errno -fopenmp-simd -ffp-contract=off $<$<CONFIG:Release>:-O3>)
