@@ -77,8 +77,15 @@ float learning_rate_at(std::int64_t steps_done, std::int64_t total_steps,
   return static_cast<float>(options.learning_rate * (1 + std::cos(angle)) / 2);
 }
 
+// Ranks that share one machine's CPUs wait for their turn, and have no link to improve.
+bool has_links(const Context& context) {
+  const std::string master = environment_variable("MASTER_ADDR").value_or("localhost");
+  return context.has_gpu() ||
+         (master != "localhost" && master != "::1" && !master.starts_with("127."));
+}
+
 void advise_on_network(const Context& context, const TrainOptions& options, double waiting_share) {
-  if (waiting_share < 0.5) return;
+  if (waiting_share < 0.5 || !has_links(context)) return;
   const GradientOptions& gradients = options.recipe.gradients;
   say(context,
       fmt::format("advice: waiting for the network or for other ranks takes {:.0f}% of each step; "
@@ -113,10 +120,10 @@ int take_steps(Context& context, const TrainOptions& options, Trainer& trainer, 
       throw Error(fmt::format("the loss is not finite at step {}; lower --lr", step));
     if (context.rank() == 0) progress.show(step, agreed.loss);
     if (step == total) {
-      say(context,
-          fmt::format("speed: {:.0f} samples/s; {:.0f}% of each step waits for the network",
-                      static_cast<double>(examples) / consensus.seconds(),
-                      100 * agreed.waiting_share));
+      say(context, fmt::format("speed: {:.0f} samples/s; {:.0f}% of each step waits for {}",
+                               static_cast<double>(examples) / consensus.seconds(),
+                               100 * agreed.waiting_share,
+                               has_links(context) ? "the network" : "other ranks"));
     }
     if (step == advice_step && step - first >= steps_between_looks)
       advise_on_network(context, options, agreed.waiting_share);
