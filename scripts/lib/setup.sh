@@ -12,6 +12,12 @@ die() {
 
 is_installed() { [ "$(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null)" = installed ]; }
 
+# Most cluster users have a sudo that would ask for a password and then refuse.
+can_be_root() {
+  [ "$(id -u)" = 0 ] || sudo -n true 2>/dev/null ||
+    { command -v sudo >/dev/null && [[ " $(id -Gn) " =~ \ (sudo|wheel|admin)\  ]]; }
+}
+
 as_root() {
   if [ "$(id -u)" = 0 ]; then
     "$@"
@@ -41,11 +47,16 @@ install_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}"
 }
 
+has_boost() {
+  local version
+  version=$(awk '$1 == "#define" && $2 == "BOOST_VERSION" { print $3 }' /usr/include/boost/version.hpp 2>/dev/null || true)
+  [ "${version:-0}" -ge 108100 ]
+}
+
 # Debian 12's default Boost is too old, and its 1.81 is gone from later releases.
 boost_package() {
   local version
-  version=$(awk '$1 == "#define" && $2 == "BOOST_VERSION" { print $3 }' /usr/include/boost/version.hpp 2>/dev/null || true)
-  [ "${version:-0}" -lt 108100 ] || return 0
+  ! has_boost || return 0
   refresh_package_lists >&2
   version=$(LC_ALL=C apt-cache policy libboost-dev | awk '$1 == "Candidate:" { print $2 }')
   if dpkg --compare-versions "${version:-0}" ge 1.81; then
@@ -57,12 +68,33 @@ boost_package() {
   fi
 }
 
+build_packages=(g++ cmake ninja-build libcli11-dev libfmt-dev nlohmann-json3-dev libssl-dev zlib1g-dev
+  libgloo-dev libopenblas-dev)
+
+# Prints why the distribution's packages cannot build ddprun here, or nothing if they can.
+obstacle_to_system_packages() {
+  local libc package
+  if ! command -v apt-get >/dev/null; then
+    echo "this is not Debian or Ubuntu"
+    return
+  fi
+  # The releases before glibc 2.36, such as Ubuntu 22.04, are those with g++ 11 and Boost 1.74.
+  libc=$(getconf GNU_LIBC_VERSION)
+  if dpkg --compare-versions "${libc#* }" lt 2.36; then
+    echo "this release's g++, CMake and Boost are too old"
+  elif ! can_be_root; then
+    for package in "${build_packages[@]}"; do
+      is_installed "$package" || { echo "installing $package needs root" && return; }
+    done
+    has_boost || echo "installing Boost 1.81 needs root"
+  fi
+}
+
 # Installs the build's packages and any others that are named.
 install_build_packages() {
   local boost
   boost=$(boost_package)
-  install_packages g++ cmake ninja-build ccache ${boost:+"$boost"} libcli11-dev libfmt-dev \
-    nlohmann-json3-dev libssl-dev zlib1g-dev libgloo-dev libopenblas-dev "$@"
+  install_packages "${build_packages[@]}" ccache ${boost:+"$boost"} "$@"
 }
 
 # Unpacks packages into build/tools instead of installing them, for those that would bring a service.
@@ -88,7 +120,22 @@ unpack_packages() {
   echo "$*" >"$tools/.packages"
 }
 
-conda_program() { command -v micromamba || command -v mamba || command -v conda; }
+# A shell that has conda as a function leaves its path in these variables, and maybe not on PATH.
+conda_program() {
+  type -P micromamba || type -P mamba || type -P conda || type -P "${MAMBA_EXE:-}" || type -P "${CONDA_EXE:-}"
+}
+
+# usage: conda_environment PREFIX PLATFORM PACKAGE...
+conda_environment() {
+  local prefix=$1 platform=$2
+  shift 2
+  [ "$(cat "$prefix/.packages" 2>/dev/null)" != "$*" ] || return 0
+  say "installing from conda-forge into $prefix: $*"
+  rm -rf "$prefix"
+  CONDA_SUBDIR=$platform "$(conda_program)" create --quiet --yes --prefix "$prefix" --override-channels \
+    --channel conda-forge "$@" >/dev/null
+  echo "$*" >"$prefix/.packages"
+}
 
 # usage: python_environment NAME PYTHON_VERSION PACKAGE...
 # Makes build/python/NAME from conda-forge where that is at hand, and otherwise with venv and pip.

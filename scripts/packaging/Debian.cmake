@@ -1,14 +1,6 @@
 # `cpack` in the build directory makes a .deb.
-set(CPACK_GENERATOR DEB)
-set(CPACK_PACKAGE_CONTACT "The ddprun project")
+include("${CMAKE_CURRENT_LIST_DIR}/DebianFields.cmake")
 set(CPACK_STRIP_FILES ON)
-set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
-set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-set(CPACK_DEBIAN_PACKAGE_SUGGESTS dataset-fashion-mnist)
-set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
-    "Starts one worker per GPU on each node, as torchrun does. When a job fails,\nevery node names the same root cause and no process is left behind.")
 set(CPACK_DEBIAN_PACKAGE_DEPENDS "libssl3 | libssl3t64")
-set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA "${CMAKE_CURRENT_LIST_DIR}/postinst")
-set(CPACK_PRE_BUILD_SCRIPTS "${CMAKE_CURRENT_LIST_DIR}/DebianLayout.cmake")
 include(CPack)
