@@ -26,6 +26,13 @@ ddprun_require(nlohmann_json 3.11 nlohmann-json3-dev nlohmann_json)
 find_path(OpenSSL_HEADERS openssl/ssl.h HINTS "${DDPRUN_BUNDLED_OPENSSL}/include")
 ddprun_require(OpenSSL 1.1.1 libssl-dev openssl)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  # Such a system's libraries are too old as well. The leading space keeps CMake from wrapping the line.
+  message(FATAL_ERROR " g++ ${CMAKE_CXX_COMPILER_VERSION} is too old for ddprun; install a ddprun wheel, or try again after: "
+                      "conda create -n ddprun -c conda-forge python pip cxx-compiler cmake ninja libboost-devel "
+                      "cli11 nlohmann_json fmt openssl zlib && conda activate ddprun")
+endif()
+
 if(missing)
   list(JOIN missing ", " missing)
   string(REPLACE libboost-dev "libboost-dev (libboost1.81-dev on Debian 12)" debian_packages "${debian_packages}")

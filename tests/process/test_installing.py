@@ -92,6 +92,37 @@ def test_without_a_plain_ar_the_compilers_own_is_used(tmp_path):
     assert shutil.which(archiver)
 
 
+def test_an_old_compiler_is_refused_in_one_line(tmp_path):
+    flags = "-DCMAKE_CXX_FLAGS=-U__GNUC__ -D__GNUC__=11"
+    command = ["cmake", "-S", ROOT, "-B", tmp_path, "-GNinja", "-DCMAKE_CXX_COMPILER=g++", flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.search(r"g\+\+ 11\S* is too old.*conda create.*conda activate ddprun", done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("libc", "obstacle"),
+    [
+        ("2.35", "this release's g++, CMake and Boost are too old"),
+        ("2.39", "installing g++ needs root"),
+    ],
+)
+def test_quickstart_says_in_one_line_what_to_do(tmp_path, libc, obstacle):
+    """On Ubuntu 22.04, and as a plain user of a bare 24.04, each with no conda."""
+    for name in ("bash", "dirname", "dpkg"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    fakes = {"getconf": f"echo glibc {libc}", "id": "echo 1000", "apt-get": "exit 1"}
+    for name, body in fakes.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    done = subprocess.run(
+        [ROOT / "scripts/quickstart"], env={"PATH": str(tmp_path)}, capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert line.startswith(f"quickstart: {obstacle}; put micromamba, mamba or conda on PATH")
+
+
 def test_the_debian_package(ddprun, tmp_path):
     run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path, cwd=tmp_path)
     (package,) = tmp_path.glob("ddprun_*.deb")
