@@ -17,12 +17,21 @@ add_library(ddprun_agent STATIC
   accelerators/rdma_ports.cpp
   core/agent.cpp
   core/attempt_checks.cpp
+  core/job_announcer.cpp
   core/node_setup.cpp
+  core/node_workspace.cpp
   core/service_manager.cpp
   core/worker_group.cpp
   frameworks/python_hook.cpp
   frameworks/pytorch.cpp
   gpu_vendors.cpp
+  inspect/breakpoints.cpp
+  inspect/node_inspector.cpp
+  inspect/paused_rank.cpp
+  inspect/profiler.cpp
+  inspect/samplers.cpp
+  inspect/samples.cpp
+  inspect/usage_meter.cpp
   launcher_link/control_socket.cpp
   launcher_link/launcher_link.cpp
   lifecycle/attempt_record.cpp
@@ -47,6 +56,7 @@ add_library(ddprun_agent STATIC
   observe/ras_reply.cpp
   observe/ras_watch.cpp
   observe/snapshot_taker.cpp
+  observe/stop_failures.cpp
   observe/work_counters.cpp
   observe/worker_socket.cpp
   output/channel.cpp
@@ -54,6 +64,7 @@ add_library(ddprun_agent STATIC
   output/final_output.cpp
   output/job_log.cpp
   output/lines.cpp
+  output/live_lines.cpp
   output/log_files.cpp
   output/worker_output.cpp
   output/writer.cpp
@@ -71,6 +82,9 @@ add_library(ddprun_agent STATIC
   process/sweep.cpp
   process/tool.cpp
   process/training_process.cpp
+  viewer/debug_terminal.cpp
+  viewer/job_channel.cpp
+  viewer/keyboard.cpp
   workers/broadcast_watch.cpp
   workers/graceful_stop.cpp
   workers/preloader.cpp

@@ -1,13 +1,13 @@
 add_library(ddprun_launcher STATIC
-  backends/child.cpp
   backends/daemon_plan.cpp
   backends/daemon_transport.cpp
   backends/fan_out.cpp
   backends/fan_out_plan.cpp
   backends/forwarded_variables.cpp
   backends/launch_controller.cpp
+  backends/login_transport.cpp
   backends/node_main.cpp
-  backends/piped_transport.cpp
+  backends/run_node.cpp
   backends/srun_link.cpp
   backends/srun_output.cpp
   backends/srun_transport.cpp
@@ -22,11 +22,15 @@ add_library(ddprun_launcher STATIC
   check/probe_child.cpp
   check/profile.cpp
   check/report.cpp
+  commands/inquiry.cpp
+  commands/inspect.cpp
   commands/job_finder.cpp
   commands/jobs.cpp
   commands/log_reader.cpp
   commands/run.cpp
   commands/run_here.cpp
+  commands/top.cpp
+  daemon/daemon_channel.cpp
   daemon/daemon_link.cpp
   daemon/gpu_grant.cpp
   daemon/gpu_lister.cpp
@@ -37,6 +41,11 @@ add_library(ddprun_launcher STATIC
   daemon/job_starter.cpp
   daemon/job_store.cpp
   daemon/messages.cpp
+  daemon/stdio_service.cpp
+  history/history_builder.cpp
+  history/history_recorder.cpp
+  history/history_store.cpp
+  history/job_history.cpp
   options/config_file.cpp
   options/flags.cpp
   options/host_file.cpp
@@ -53,14 +62,27 @@ add_library(ddprun_launcher STATIC
   plan/rendezvous_plan.cpp
   plan/run_plan.cpp
   plan/slurm_plan.cpp
+  remote/build_id.cpp
+  remote/child.cpp
+  remote/filter.cpp
+  remote/login.cpp
+  remote/login_command.cpp
+  remote/shipments.cpp
+  remote/sync_source.cpp
+  remote/synced_folder.cpp
+  render/clock_text.cpp
   render/completion.cpp
   render/dry_run.cpp
   render/event_text.cpp
+  render/figures_view.cpp
   render/help.cpp
+  render/history_summary.cpp
   render/job_view.cpp
   render/node_event_text.cpp
+  render/profile_view.cpp
   render/report_file.cpp
   render/table.cpp
+  render/timeline_page.cpp
   render/verdict_text.cpp
   servers/daemon.cpp
   servers/metrics_server.cpp
@@ -74,6 +96,7 @@ add_library(ddprun_launcher STATIC
   system/account.cpp
   system/atomic_file.cpp
   system/file_times.cpp
+  system/full_screen.cpp
   system/working_directory.cpp)
 ddprun_expose_headers(ddprun_launcher launcher)
 target_compile_definitions(ddprun_launcher PUBLIC DDPRUN_VERSION="${PROJECT_VERSION}")
@@ -85,6 +108,14 @@ add_executable(ddprun main.cpp)
 # The linker keeps the first copy of a template, and the JSON parser should be the fast one.
 target_link_libraries(ddprun PRIVATE ddprun_protocol ddprun_launcher)
 set_target_properties(ddprun PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+# A host is sent ddprun unless it has a program with this id, which must therefore change with the hook.
+file(GLOB_RECURSE hook_files CONFIGURE_DEPENDS ../agent/frameworks/python/*.py)
+foreach(file ${hook_files})
+  file(SHA1 "${file}" hash)
+  string(SHA1 hook_hash "${hook_hash}${hash}")
+endforeach()
+string(SUBSTRING "${hook_hash}" 0 12 hook_hash)
+target_link_options(ddprun PRIVATE LINKER:--build-id=sha1 LINKER:--defsym=ddprun_hook_hash=0x${hook_hash} LINKER:--export-dynamic-symbol=ddprun_hook_hash)
 if(DDPRUN_SELF_CONTAINED)
   target_link_options(ddprun PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
 endif()

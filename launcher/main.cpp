@@ -4,21 +4,25 @@
 #include <algorithm>
 #include <cstdio>
 #include <exception>
+#include <map>
 
 #include "agent/accelerators/vendor.hpp"
 #include "agent/process/init.hpp"
 #include "launcher/backends/node_main.hpp"
-#include "launcher/backends/piped_transport.hpp"
 #include "launcher/backends/srun_link.hpp"
 #include "launcher/check/participant.hpp"
+#include "launcher/commands/inspect.hpp"
 #include "launcher/commands/jobs.hpp"
 #include "launcher/commands/printing.hpp"
 #include "launcher/commands/run.hpp"
+#include "launcher/commands/top.hpp"
 #include "launcher/daemon/job_starter.hpp"
 #include "launcher/options/key_file.hpp"
 #include "launcher/options/parser.hpp"
 #include "launcher/options/subcommands.hpp"
 #include "launcher/options/usage_error.hpp"
+#include "launcher/remote/build_id.hpp"
+#include "launcher/remote/login_command.hpp"
 #include "launcher/render/help.hpp"
 #include "launcher/servers/servers.hpp"
 #include "rendezvous/analysis/known_errors.hpp"
@@ -51,10 +55,25 @@ int run_as_srun_wrapper(const std::vector<std::string>& words) {
   return run_command(line, own, std::vector(words.begin() + 1, divide));
 }
 
+int keygen_command(const CommandLine& line) {
+  write_new_key(line.operand);
+  return 0;
+}
+
+int help_command(const CommandLine& line) {
+  if (line.operand.empty()) return print(short_help());
+  const Subcommand* const subcommand = find_subcommand(line.operand);
+  if (subcommand == nullptr)
+    throw UsageError("there is no command '" + line.operand + "'; ddprun help lists them");
+  return print(subcommand->name == "run" ? full_help() : help_of(*subcommand));
+}
+
 int launch(const std::vector<std::string>& words) {
   // These are for ddprun's own use.
   const std::string first = words.empty() ? "" : words.front();
   if (first == node_word) return run_as_node();
+  if (first == build_id_word) return print(build_id() + "\n");
+  if (first == "--job-ids") return print_job_ids();
   if (first == job_word && words.size() == 3) return run_as_job(words[1], words[2]);
   if (first == hex_words_word) return launch(words_from_hex(words));
   if (const std::optional<int> code = gpu_vendor().run_helper(first)) return *code;
@@ -68,14 +87,21 @@ int launch(const std::vector<std::string>& words) {
   const std::string_view name = line.subcommand->name;
   if (line.subcommand->starts_job()) return run_command(line, words, std::nullopt);
   if (line.help) return print(help_of(*line.subcommand));
-  if (name == "ps") return ps_command(line);
-  if (name == "status") return status_command(line);
-  if (name == "logs") return logs_command(line);
-  if (name == "stop") return stop_command(line);
-  if (name == "daemon") return daemon_command(line);
-  if (name == "rendezvous") return rendezvous_command(line);
-  write_new_key(line.operand);
-  return 0;
+  const std::map<std::string_view, int (*)(const CommandLine&)> commands{
+      {"ps", ps_command},
+      {"status", status_command},
+      {"logs", logs_command},
+      {"attach", attach_command},
+      {"top", top_command},
+      {"timeline", timeline_command},
+      {"profile", profile_command},
+      {"debug", debug_command},
+      {"stop", stop_command},
+      {"daemon", daemon_command},
+      {"rendezvous", rendezvous_command},
+      {"keygen", keygen_command},
+      {"help", help_command}};
+  return commands.at(name)(line);
 }
 
 int complain(const std::exception& error, int code) {

@@ -28,6 +28,7 @@ add_library(ddprun_rendezvous STATIC
   analysis/hangs/stragglers.cpp
   analysis/hangs/wait_graph.cpp
   analysis/known_errors.cpp
+  analysis/time_account.cpp
   client/node_check.cpp
   client/rendezvous_client.cpp
   client/server_link.cpp
@@ -42,6 +43,7 @@ add_library(ddprun_rendezvous STATIC
   coordinator/failure_collector.cpp
   coordinator/gpu_shares.cpp
   coordinator/hang_detector.cpp
+  coordinator/history_feed.cpp
   coordinator/job_registry.cpp
   coordinator/job_state.cpp
   coordinator/join_handler.cpp

@@ -27,7 +27,9 @@ ddprun_add_test(unit_tests
   unit/devices_test.cpp
   unit/evidence_test.cpp
   unit/health_test.cpp
+  unit/history_test.cpp
   unit/host_test.cpp
+  unit/live_lines_test.cpp
   unit/lifecycle_test.cpp
   unit/listener_test.cpp
   unit/output_test.cpp

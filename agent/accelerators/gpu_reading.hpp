@@ -33,6 +33,8 @@ struct GpuReading {
   std::optional<int> working_links;  // NVLinks that are active or asleep
   FabricReading fabric;
   std::uint64_t clock_reasons = 0;  // the vendor's bits for why the clocks are held down
+  std::optional<int> busy_percent;
+  std::optional<std::uint64_t> used_memory;
 };
 
 // A reading passes only between processes of the same program, so its bytes can go as they are.

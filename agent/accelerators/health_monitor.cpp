@@ -140,7 +140,7 @@ void HealthMonitor::on_line(const std::string& line) {
   const int number = parse_number<int>(words[2]).value_or(0);
   std::optional<GpuFault> event;
   if (words[0] == "user") new_pids_.at(local).push_back(number);
-  if (words[0] == "health") event = history.take(parse_reading(words[2]));
+  if (words[0] == "health") event = history.take(readings_[local] = parse_reading(words[2]));
   if (words[0] == "xid") event = history.take_xid(number);
   if (event && listener_) listener_({local, std::move(*event)});
 }

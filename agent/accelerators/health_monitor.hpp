@@ -52,6 +52,10 @@ class HealthMonitor {
   std::vector<Finding> conditions() const;
   bool is_joining_fabric() const;
   const Pids& pids() const { return pids_; }
+  GpuReading reading_of(std::size_t local_rank) const {
+    const auto found = readings_.find(local_rank);
+    return found == readings_.end() ? GpuReading() : found->second;
+  }
 
  private:
   bool is_looking() const { return !waiters_.empty(); }
@@ -70,6 +74,7 @@ class HealthMonitor {
   std::map<std::string, GpuHistory> histories_;  // by name
   std::vector<GpuFault> node_faults_;
   Pids pids_;
+  std::map<std::size_t, GpuReading> readings_;  // by local rank
 
   ProcessHandle reporter_;
   std::unique_ptr<net::Stream> stream_;

@@ -61,7 +61,9 @@ struct AgentConfig {
   std::string command_text;  // as it is shown
   std::string role = "default";
   protocol::RestartPolicy policy;
-  std::string preload;                // Python modules between commas
+  std::string preload;  // Python modules between commas
+  bool post_mortem = false;
+  Duration debug_wait = 10min;
   std::string python_hook_directory;  // empty: no hook
   std::vector<int> stop_signals{SIGTERM, SIGINT, SIGHUP, SIGQUIT};
   std::string stop_signal_names = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";

@@ -17,8 +17,8 @@
 #include <fmt/core.h>
 
 #include "agent/core/attempt_checks.hpp"
+#include "agent/core/job_announcer.hpp"
 #include "agent/core/node_setup.hpp"
-#include "agent/core/service_manager.hpp"
 #include "agent/launcher_link/control_socket.hpp"
 #include "agent/lifecycle/lifecycle.hpp"
 #include "agent/lifecycle/step_text.hpp"
@@ -61,11 +61,16 @@ void say_driver_is_slow(const AgentConfig& config) {
 // carries out its actions.
 class Agent {
  public:
-  Agent(const AgentConfig& config, Presenter presenter)
+  Agent(const AgentConfig& config, Presenter presenter, Recorder& recorder)
       : config_(config),
         presenter_(std::move(presenter)),
         gpus_(survey_gpus(config, [&] { say_driver_is_slow(config); })),
         join_(make_join(config, gpus_)),
+        announcer_(loop_, console_, config, presenter_, recorder,
+                   [this] {
+                     return Standing{.node_rank = node_rank_,
+                                     .log_directory = workspace_.log_directory};
+                   }),
         workspace_(join_.id),
         rendezvous_(loop_, config.rendezvous, rejections_, rendezvous_handlers()),
         ports_(loop_, config, rejections_, sayer()),
@@ -88,16 +93,17 @@ class Agent {
   Verdict run() {
     // Done after forking the keeper, so that it and the workers do not inherit the ignored signals.
     survive_failed_writes();
-    for (const std::string& note : config_.notes) say(note, Say::Topic::job);
+    for (const std::string& note : config_.notes) announcer_.say(note, Say::Topic::job);
     for (const std::string& warning : gpus_.warnings) console_.say("warning: " + warning);
     for (const std::string& warning : workspace_.warnings) console_.say("warning: " + warning);
-    systemd_.set_status("meeting the other nodes");
+    announcer_.set_status("meeting the other nodes");
     handle(Tick{});
     rendezvous_.open();
     loop_.run();
 
     // From here on a signal must not replace the job's exit code.
     block_all_signals();
+    if (verdict_) announcer_.finish(*verdict_);
     return verdict_.value_or(Verdict{});
   }
 
@@ -108,8 +114,13 @@ class Agent {
 
   void open_worker_group() {
     workers_.reset();
-    workers_ = std::make_unique<WorkerGroup>(loop_, console_, config_, workspace_, health_,
-                                             [this](Event event) { handle(std::move(event)); });
+    workers_ = std::make_unique<WorkerGroup>(
+        loop_, console_, config_, workspace_, health_,
+        [this](Event event) { handle(std::move(event)); },
+        [this](int rank) {
+          announcer_.offer_terminal({rank, lifecycle_.run()}, workers_->has_rank(rank),
+                                    own_jobs_prefix() + join_.id);
+        });
   }
 
   // Prints each note once per job, since every attempt would repeat it.
@@ -120,6 +131,7 @@ class Agent {
   }
 
   protocol::Join completed_join() {
+    join_.terms.post_mortem = config_.post_mortem;
     join_.contact.probe_port = ports_.probe_port();
     if (!join_.fault) join_.fault = ports_.fault();
     return join_;
@@ -147,7 +159,8 @@ class Agent {
     return {.on_signal = [this](int signal) { on_signal(signal); },
             .on_abort =
                 [this](launcher_link::Abort request) {
-                  if (!request.unless_started || state_ == NodeState::starting)
+                  if (!request.unless_started || (state_ == NodeState::starting &&
+                                                  !(request.spares_stay && lifecycle_.is_spare())))
                     abort(std::move(request.cause), true);
                 },
             .on_broken =
@@ -177,6 +190,14 @@ class Agent {
       handle(Observed{protocol::WantsStacks{}});
     } else {
       control_.show({"there are no stacks: no workers run just now"});
+    }
+  }
+
+  void pass_on(inspection::Ask ask) {
+    if (state_ == NodeState::running) {
+      handle(Observed{std::move(ask)});
+    } else {
+      control_.tell({ask.viewer, inspection::Expect{}});
     }
   }
 
@@ -238,12 +259,20 @@ class Agent {
       }
     }
     is_handling_ = false;
+    if (launcher_ && lifecycle_.is_spare() && !std::exchange(was_spare_, true))
+      console_.tell_launcher(launcher_link::Started{});
     if (const TimePoint wake = lifecycle_.next_wake(); wake != wake_.deadline()) {
       wake_.at(wake, [this] { handle(Tick{}); });
     }
   }
 
-  void carry_out(Send& send) { rendezvous_.send(std::move(send.message), send.attempt); }
+  void carry_out(Send& send) {
+    if (auto* const join = std::get_if<protocol::Join>(&send.message))
+      join->wall_clock = wall_clock();
+    rendezvous_.send(std::move(send.message), send.attempt);
+  }
+  void carry_out(const inspection::Ask& ask) { workers_->answer(ask); }
+  void carry_out(const inspection::Tell& tell) { control_.tell(tell); }
   void carry_out(Redial /*redial*/) { rendezvous_.redial(); }
   void carry_out(const Deliver& deliver) { workers_->deliver(deliver.posting); }
   void carry_out(ForwardSignal forward) { workers_->forward(forward.signal); }
@@ -255,12 +284,14 @@ class Agent {
   void carry_out(const protocol::StackReport& picture) { control_.show(picture.lines); }
 
   void carry_out(const Print& print) {
-    if (console_rank_ == 0) console_.show(StandardStream::out, -1, "", print.text);
+    if (announcer_.console_rank() == 0) console_.show(StandardStream::out, -1, "", print.text);
   }
 
   void carry_out(AskToEnd ask) {
     state_ = NodeState::ending;
     control_.show({"there are no stacks: the job is ending"});
+    control_.end_attempt();
+    announcer_.take_terminal_back();
     workers_->ask_to_end(ask);
     if (!ask.after_failure && !ask.is_for_resize && config_.slurm.grace_left) {
       // Query Slurm late, so that a large job that checkpoints in time puts no load on slurmctld.
@@ -290,34 +321,19 @@ class Agent {
     });
   }
 
-  void carry_out(protocol::ConsoleLead lead) {
-    constexpr int silent = 2;
-    const int otherwise = config_.console_rank == 1 ? 1 : silent;
-    if (config_.console_rank) console_rank_ = lead.is_yours ? 0 : otherwise;
-  }
-
-  // Console rank 0 usually hosts the server and so never loses contact with it. Rank 1 therefore
-  // also prints messages about the server.
-  void say(const std::string& text, Say::Topic topic) {
-    systemd_.set_status(text);
-    const int last_speaker = topic == Say::Topic::server ? 1 : 0;
-    if (topic == Say::Topic::node || console_rank_ <= last_speaker) console_.say(text);
-  }
-
-  void carry_out(const Say& news) {
-    say(presenter_.describe_node(news.event, config_.host), news.topic);
+  void carry_out(protocol::ConsoleLead lead) { announcer_.follow(lead); }
+  void carry_out(const Say& say) {
+    announcer_.say(presenter_.describe_node(say.event, config_.host), say.topic);
   }
 
   void carry_out(const protocol::Notice& notice) {
-    for (const Remark& remark : presenter_.describe(notice.event)) {
-      say(remark.text, Say::Topic::job);
-      for (const std::string& line : remark.details) {
-        if (console_rank_ == 0) console_.print("    " + printable(line, 2 * max_line_bytes) + "\n");
-      }
-    }
+    announcer_.tell(notice.event);
+    if (const auto* const debugging = std::get_if<job_event::Debugging>(&notice.event))
+      workers_->note(*debugging);
   }
 
   void carry_out(const Prepare& prepare) {
+    node_rank_ = prepare.assignment.node_rank;
     ports_.begin_attempt(prepare.assignment, rendezvous_.port_mux());
     NodeSetup setup = set_up_node(config_, gpus_, prepare.assignment);
     const bool has_gpus = !setup.plan.pins.empty();
@@ -368,7 +384,10 @@ class Agent {
 
   // The verdict comes after the workers' last lines. Meanwhile an embedded server stays for as
   // long as other nodes need it.
-  void carry_out(const Finish& finish) {
+  void carry_out(Finish& finish) {
+    if (finish.verdict.nodes > 0 && finish.verdict.started_at == 0)
+      finish.verdict.started_at = wall_clock() - finish.verdict.elapsed / 1ms;
+    announcer_.take_terminal_back();
     verdict_ = finish.verdict;
     checks_.reset();
     renewal_.cancel();
@@ -379,8 +398,8 @@ class Agent {
     });
     net::run_in_background(
         loop_, lifetime_,
-        std::bind_front(presenter_.plan_epilogue,
-                        Ending{finish.verdict, finish.is_shared, status(), console_rank_}),
+        std::bind_front(presenter_.plan_epilogue, Ending{finish.verdict, finish.is_shared, status(),
+                                                         announcer_.console_rank()}),
         [this, is_shared = finish.is_shared](Epilogue epilogue) {
           close(std::move(epilogue), is_shared);
         });
@@ -424,7 +443,7 @@ class Agent {
   protocol::Join join_;
   net::EventLoop loop_;
   Console console_{loop_};
-  ServiceManager systemd_{loop_};
+  JobAnnouncer announcer_;
   RejectionLog rejections_{sayer()};
   NodeWorkspace workspace_;
   HealthMonitor health_{loop_};
@@ -437,14 +456,16 @@ class Agent {
   Lifecycle lifecycle_;
   net::SignalWatch signals_;
   std::optional<LauncherLink> launcher_;
-  ControlSocket control_{loop_,
-                         open_control_socket(),
-                         {[this] { return status(); }, [this](auto& message) { obey(message); },
-                          [this] { ask_for_stacks(); }}};
+  ControlSocket control_{
+      loop_,
+      open_control_socket(),
+      {[this] { return status(); }, [this](auto& message) { obey(message); },
+       [this] { ask_for_stacks(); }, [this](auto ask) { pass_on(std::move(ask)); }}};
   std::time_t began_ = std::time(nullptr);
   NodeState state_ = NodeState::starting;
-  int console_rank_ = config_.console_rank.value_or(0);
+  int node_rank_ = 0;  // in the latest attempt
   bool reads_input_ = false;
+  bool was_spare_ = false;
   std::set<std::string> notes_said_;
   net::Timer renewal_{loop_};
   net::Timer store_check_{loop_};
@@ -461,10 +482,10 @@ class Agent {
 
 }  // namespace
 
-Verdict run_agent(const AgentConfig& config, const Presenter& presenter) {
+Verdict run_agent(const AgentConfig& config, const Presenter& presenter, Recorder& recorder) {
   raise_soft_limits();
   const TerminalModes terminal;
-  Verdict verdict = Agent(config, presenter).run();
+  Verdict verdict = Agent(config, presenter, recorder).run();
   if (!verdict.succeeded()) terminal.restore();
   return verdict;
 }

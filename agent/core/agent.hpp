@@ -10,6 +10,13 @@
 
 namespace ddprun {
 
+// What decides where this node keeps the job's history.
+struct Standing {
+  int console_rank = 0;  // the current value of AgentConfig::console_rank
+  int node_rank = 0;
+  std::string log_directory;
+};
+
 // How the job ended, as this node saw it.
 struct Ending {
   Verdict verdict;
@@ -43,8 +50,20 @@ struct Presenter {
   PlanEpilogue plan_epilogue;
 };
 
+// Keeps the job's history.
+class Recorder {
+ public:
+  virtual ~Recorder() = default;
+
+  virtual void note(const JobEvent& event) = 0;
+  // Never blocks.
+  virtual void save(const Standing& standing) = 0;
+  // Blocks briefly.
+  virtual void finish(const Standing& standing, const Verdict& verdict) = 0;
+};
+
 // Runs one node's part of a job, to the end. It takes over the process: its signals, its limits
 // and its children. No other thread may exist yet. Throws std::system_error if it cannot start.
-Verdict run_agent(const AgentConfig& config, const Presenter& presenter);
+Verdict run_agent(const AgentConfig& config, const Presenter& presenter, Recorder& recorder);
 
 }  // namespace ddprun

@@ -11,6 +11,7 @@
 #include <fmt/core.h>
 
 #include "agent/observe/diagnosis.hpp"
+#include "agent/observe/stop_failures.hpp"
 #include "agent/output/worker_output.hpp"
 #include "agent/process/proc_fs.hpp"
 #include "rendezvous/analysis/causes.hpp"
@@ -38,15 +39,9 @@ bool is_users_mistake(std::error_code error) {
 
 }  // namespace
 
-NodeWorkspace::NodeWorkspace(const std::string& node_id)
-    : socket_name("ddprun-" + node_id), scratch([this](const std::string& parent) {
-        warnings.push_back(parent + " does not answer, so ddprun keeps its own files elsewhere");
-      }) {
-  scratch.remove_abandoned_ones();
-}
-
 WorkerGroup::WorkerGroup(net::EventLoop& loop, Console& console, const AgentConfig& config,
-                         NodeWorkspace& workspace, HealthMonitor& health, EmitEvent emit)
+                         NodeWorkspace& workspace, HealthMonitor& health, EmitEvent emit,
+                         std::function<void(int rank)> on_pause)
     : loop_(loop),
       console_(console),
       config_(config),
@@ -54,7 +49,9 @@ WorkerGroup::WorkerGroup(net::EventLoop& loop, Console& console, const AgentConf
       workspace_(workspace),
       health_(health),
       keeper_(workspace.keeper),
-      socket_(loop, workspace.socket_name, workers_, emit_),
+      breakpoints_(loop, config.host, config.debug_wait, emit_, std::move(on_pause)),
+      socket_(loop, workspace.socket_name, workers_, emit_,
+              std::bind_front(&Breakpoints::add, &breakpoints_)),
       inspector_(loop, workers_, workspace.cgroups,
                  {.catch_up =
                       [this] {
@@ -86,7 +83,11 @@ WorkerGroup::WorkerGroup(net::EventLoop& loop, Console& console, const AgentConf
        .on_standby_unfit = [this](int local_rank, auto& why) { on_standby_unfit(local_rank, why); },
        .on_swept =
            [this](auto survivors) {
-             emit_(lifecycle::Swept{std::move(survivors), failures_since_stop()});
+             emit_(lifecycle::Swept{
+                 std::move(survivors),
+                 stop_signal_ == 0 ? std::vector<Cause>()
+                                   : failures_after_stop({plan_.assignment.node_rank, config_.host},
+                                                         workers_, killed_, stop_signal_)});
            },
        .on_lost = [this] { on_keeper_lost(); }});
   console_.on_room([this] {
@@ -227,16 +228,22 @@ void WorkerGroup::begin_watching() {
   inspector_.begin_watching();
   const std::optional<Duration> threshold = config_.timeouts.stall_threshold();
   watcher_.emplace(loop_, workers_, plan_.assignment, threshold, !plan_.pins.empty(),
-                   plan_.environment, emit_);
+                   plan_.environment, emit_, [this] { return breakpoints_.hold_job(); });
+  viewers_.emplace(
+      loop_, workers_, health_, breakpoints_,
+      NodeInspector::Node{config_.host, plan_.assignment.node_count, plan_.assignment.world_size,
+                          threshold.has_value(), scratch_prefix_},
+      emit_);
   if (health_.is_idle()) return;
   // Listing a GPU's processes takes the driver's lock, so it is done less often than polling.
   const Duration interval = 5 * timing::progress_poll(threshold.value_or(1h));
-  gpu_watch_.emplace(loop_, health_, workers_, plan_.pins, interval,
-                     [this](const std::string& text) {
-                       console_.say(fmt::format("warning: on {}, {}", config_.host, text));
-                       held_reports_.reset();
-                       emit_(lifecycle::WorkerChanged{});
-                     });
+  gpu_watch_.emplace(
+      loop_, health_, workers_, plan_.pins, interval, [this](const std::string& text) {
+        console_.say(fmt::format("warning: on {}, {}", config_.host, text));
+        emit_(lifecycle::Observed{protocol::Notice{job_event::GpuWarning{.text = text}}});
+        held_reports_.reset();
+        emit_(lifecycle::WorkerChanged{});
+      });
 }
 
 void WorkerGroup::examine(bool settle) {
@@ -271,6 +278,25 @@ void WorkerGroup::survey(protocol::Survey request, std::vector<StoreWait> store_
   } else {
     emit_(lifecycle::Observed{protocol::NodeSnapshot{.round = request.round}});
   }
+}
+
+void WorkerGroup::answer(const inspection::Ask& ask) {
+  if (viewers_) {
+    viewers_->answer(ask);
+  } else {
+    emit_(lifecycle::Observed{inspection::Tell{ask.viewer, inspection::Done{}}});
+  }
+}
+
+bool WorkerGroup::has_rank(int rank) const {
+  return std::ranges::count(workers_, rank, [](const Worker& each) { return each.facts.rank; }) > 0;
+}
+
+void WorkerGroup::note(const job_event::Debugging& event) {
+  breakpoints_.note(event);
+  if (event.state != job_event::Debugging::State::wanted || !has_rank(event.rank)) return;
+  socket_.catch_up();
+  breakpoints_.open_post_mortem(event.rank);
 }
 
 void WorkerGroup::on_not_spawned(int local_rank, int error) {
@@ -321,33 +347,6 @@ void WorkerGroup::report_when_logged(const lifecycle::WorkerFinished& finished,
       report_when_logged(finished, deadline);
     }
   });
-}
-
-// Workers that fail while stopping are reported, so a failed checkpoint does not pass for a good
-// one.
-std::vector<Cause> WorkerGroup::failures_since_stop() const {
-  if (stop_signal_ == 0) return {};
-  const NodeEvidence node{.node_rank = plan_.assignment.node_rank, .host = config_.host};
-  std::vector<WorkerReport> reports;
-  for (const Worker& worker : workers_) {
-    WorkerReport report = diagnose(worker.collect_facts(), {}, Clock::now());
-    if (killed_.contains(worker.facts.rank) && report.finding != Finding::raised) {
-      report = {report.rank, report.local_rank, report.pid, report.gpu, Finding::crashed};
-      report.exit_code = exit_code::signal_base + SIGKILL;
-      report.summary = report.predicate = "was killed before it had ended";
-      report.advice = "what it was saving may be incomplete; --shutdown-timeout gives it more time";
-    }
-    if (failed_after_stop(report, stop_signal_)) reports.push_back(std::move(report));
-  }
-  FailedRanks alike;
-  for (const WorkerReport& report : reports) {
-    if (same_failure(report, reports.front())) alike.push_back({&node, &report});
-  }
-  if (alike.empty()) return {};
-  Cause cause = worker_cause(alike);
-  cause.headline = "after the stop, " + cause.headline;
-  make_printable(cause);
-  return {cause};
 }
 
 // The worker may only have lost a peer that exited first, so this does not fail the job.
@@ -418,6 +417,7 @@ void WorkerGroup::ask_to_end(lifecycle::AskToEnd request) {
   if (!request.after_failure && !is_resizing_) stop_signal_ = signal;
   is_ending_ = true;
   inspector_.cancel();
+  breakpoints_.release_all();
   preloader_.reset();
   if (request.after_failure) {
     stop_politely(signal, true);

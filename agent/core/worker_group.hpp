@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "agent/config/agent_config.hpp"
+#include "agent/core/node_workspace.hpp"
+#include "agent/inspect/node_inspector.hpp"
 #include "agent/observe/failure_inspector.hpp"
 #include "agent/observe/gpu_watch.hpp"
 #include "agent/observe/progress_watcher.hpp"
@@ -29,27 +31,13 @@ struct NodePlan {
   Environment environment;
 };
 
-// What a node keeps for its workers from one attempt to the next.
-struct NodeWorkspace {
-  // Forks the keeper, so it must come before any thread or signal handler.
-  explicit NodeWorkspace(const std::string& node_id);
-
-  std::vector<std::string> warnings;
-  std::string socket_name;
-  OwnCgroups cgroups = own_cgroups();
-  ScratchDirectory scratch;
-  Keeper keeper{cgroups.unified, scratch.path()};
-  std::string log_directory;
-  int attempts = 0;  // on this node
-  bool cannot_preload = false;
-};
-
 // This node's workers in one attempt. It carries out the lifecycle's actions on them and reports
 // back in events.
 class WorkerGroup {
  public:
   WorkerGroup(net::EventLoop& loop, Console& console, const AgentConfig& config,
-              NodeWorkspace& workspace, HealthMonitor& health, EmitEvent emit);
+              NodeWorkspace& workspace, HealthMonitor& health, EmitEvent emit,
+              std::function<void(int rank)> on_pause);
 
   // Creates the Worker records before `start`, so that this node can already report on them if
   // another node fails.
@@ -62,6 +50,9 @@ class WorkerGroup {
   void deliver(const protocol::Posting& posting) { socket_.deliver(posting); }
   void examine(bool settle);
   void survey(protocol::Survey request, std::vector<StoreWait> store_waits);
+  void answer(const inspection::Ask& ask);
+  void note(const job_event::Debugging& event);
+  bool has_rank(int rank) const;
   void forward(int signal);
   // Calls back unless the signal's sender, such as Slurm, also sent it to the workers.
   void unless_broadcast(int signal, net::Callback callback);
@@ -81,7 +72,6 @@ class WorkerGroup {
   void begin_watching();
   void on_examined(std::vector<WorkerReport> reports);
   void on_gpus_refreshed();
-  std::vector<Cause> failures_since_stop() const;
   void on_not_spawned(int local_rank, int error);
   void on_exited(int local_rank, int wait_status, TimePoint at);
   void on_standby_lost(int local_rank, const std::string& last_words);
@@ -104,10 +94,12 @@ class WorkerGroup {
   LogFiles logs_;
   std::list<net::Timer> logging_waits_;
   std::deque<Worker> workers_;
+  Breakpoints breakpoints_;
   WorkerSocket socket_;
   FailureInspector inspector_;
   std::optional<ProgressWatcher> watcher_;
   std::optional<GpuWatch> gpu_watch_;
+  std::optional<NodeInspector> viewers_;
   // After a failure the workers and the GPUs are examined at once, and reported on together.
   enum class GpuLook { not_yet, under_way, done } gpu_look_ = GpuLook::not_yet;
   std::optional<std::vector<WorkerReport>> held_reports_;

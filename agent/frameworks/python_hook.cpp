@@ -9,6 +9,7 @@ void add_python_hook(const WorkerContext& worker, Environment& environment) {
   std::string& path = environment["PYTHONPATH"];
   path = path.empty() ? directory : directory + ":" + path;
   environment["DDPRUN_CRASH_FILE"] = worker.place.crash_file;
+  if (worker.config.post_mortem) environment["DDPRUN_POST_MORTEM"] = "1";
   if (!worker.place.imports_file.empty())
     environment["DDPRUN_PRELOAD"] = worker.config.preload + " " + worker.place.imports_file;
 }

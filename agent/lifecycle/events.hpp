@@ -117,8 +117,9 @@ struct Finish {
   bool is_shared = false;  // the verdict came from the server
 };
 
-using Action = std::variant<Send, Redial, Prepare, StartWorkers, Deliver, ForwardSignal, Examine,
-                            AskToEnd, Sweep, Renew, Say, Print, Finish, protocol::ConsoleLead,
-                            protocol::Survey, protocol::StackReport, protocol::Notice>;
+using Action =
+    std::variant<Send, Redial, Prepare, StartWorkers, Deliver, ForwardSignal, Examine, AskToEnd,
+                 Sweep, Renew, Say, Print, Finish, protocol::ConsoleLead, protocol::Survey,
+                 protocol::StackReport, protocol::Notice, inspection::Ask, inspection::Tell>;
 
 }  // namespace ddprun::lifecycle

@@ -87,7 +87,9 @@ void Lifecycle::on(Received& received) {
 
   std::visit(Overloaded{
                  [&](protocol::Waiting& waiting) { on(waiting); },
-                 [&](protocol::Notice& notice) { actions_.emplace_back(std::move(notice)); },
+                 [&](protocol::Notice& notice) { on(notice); },
+                 [&](inspection::Ask& ask) { actions_.emplace_back(std::move(ask)); },
+                 [&](inspection::Tell& tell) { actions_.emplace_back(std::move(tell)); },
                  [&](protocol::Assignment& assignment) { on(assignment); },
                  [&](protocol::Restart& restart) { on(restart); },
                  [&](protocol::ShutdownFailures& failures) { on(failures); },
@@ -121,6 +123,14 @@ void Lifecycle::on(Received& received) {
                  [](const auto&) {},
              },
              received.message);
+}
+
+// The server holds its verdict back during a post-mortem.
+void Lifecycle::on(protocol::Notice& notice) {
+  const auto* const debugging = std::get_if<job_event::Debugging>(&notice.event);
+  if (debugging != nullptr && debugging->is_post_mortem && verdict_due_ != never && !stop_)
+    verdict_due_ = now_ + timing::debugging_lease + timing::answer;
+  actions_.emplace_back(std::move(notice));
 }
 
 void Lifecycle::on(protocol::Assignment& assignment) {

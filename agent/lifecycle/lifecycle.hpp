@@ -63,6 +63,7 @@ class Lifecycle {
   void on(protocol::Conclusion& conclusion);
   void on(lifecycle::Observed& observed);
   void on(protocol::Assignment& assignment);
+  void on(protocol::Notice& notice);
   void on(protocol::Start start);
   void raise_alarm(bool settle);
   void gather(bool settle);

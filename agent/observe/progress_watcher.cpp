@@ -45,7 +45,8 @@ ProgressSample sample_of(const Worker& worker, bool stands_still, const net::Tcp
 ProgressWatcher::ProgressWatcher(net::EventLoop& loop, std::deque<Worker>& workers,
                                  const protocol::Assignment& node,
                                  std::optional<Duration> threshold, bool has_gpus,
-                                 Environment& environment, EmitEvent emit)
+                                 Environment& environment, EmitEvent emit,
+                                 std::function<bool()> is_held)
     : loop_(loop),
       workers_(workers),
       asks_nccl_(node.node_rank == 0),
@@ -53,6 +54,7 @@ ProgressWatcher::ProgressWatcher(net::EventLoop& loop, std::deque<Worker>& worke
       threshold_(threshold.value_or(1h)),
       interval_(timing::progress_poll(threshold_)),
       emit_(std::move(emit)),
+      is_held_(std::move(is_held)),
       tracker_(node.workers, threshold_),
       timer_(loop) {
   if (!threshold) return;
@@ -69,6 +71,13 @@ void ProgressWatcher::poll() {
 
 void ProgressWatcher::collect() {
   timer_.after(interval_ - time_to_answer, [this] { poll(); });
+  if (is_held_()) {
+    tracker_ = ProgressTracker(static_cast<int>(workers_.size()), threshold_);
+    last_poll_ = Clock::now();
+    if (ras_) ras_->forget();
+    if (std::exchange(was_standing_, false)) emit_(lifecycle::Observed{protocol::Standstill{}});
+    return;
+  }
   std::vector<ProgressSample> samples;
   bool is_any_blind = false;
   std::optional<net::TcpSockets> traffic;

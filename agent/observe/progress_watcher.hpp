@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -14,10 +15,11 @@ namespace ddprun {
 // Polls a node's workers for signs of progress, and tells the server what it sees.
 class ProgressWatcher {
  public:
-  // With GPUs, it adds what NCCL needs to `environment`.
+  // With GPUs, it adds what NCCL needs to `environment`. No time counts while `is_held` gives true.
   ProgressWatcher(net::EventLoop& loop, std::deque<Worker>& workers,
                   const protocol::Assignment& node, std::optional<Duration> threshold,
-                  bool has_gpus, Environment& environment, EmitEvent emit);
+                  bool has_gpus, Environment& environment, EmitEvent emit,
+                  std::function<bool()> is_held);
 
   void survey(protocol::Survey request, std::vector<StoreWait> store_waits);
 
@@ -34,6 +36,7 @@ class ProgressWatcher {
   Duration threshold_;
   Duration interval_;
   EmitEvent emit_;
+  std::function<bool()> is_held_;
   ProgressTracker tracker_;
   std::optional<RasWatch> ras_;
   std::optional<SnapshotTaker> snapshot_taker_;

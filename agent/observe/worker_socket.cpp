@@ -19,14 +19,17 @@ namespace {
 constexpr Duration exit_overdue = 2s;
 constexpr Duration slowest_exit = 1min;
 
+lifecycle::Observed first_step() { return {protocol::Notice{job_event::FirstStep{}}}; }
+
 }  // namespace
 
 WorkerSocket::WorkerSocket(net::EventLoop& loop, const std::string& name,
-                           std::deque<Worker>& workers, EmitEvent emit)
+                           std::deque<Worker>& workers, EmitEvent emit, OnBreakpoint on_breakpoint)
     : loop_(loop),
       address_("@" + name),
       workers_(workers),
       emit_(std::move(emit)),
+      on_breakpoint_(std::move(on_breakpoint)),
       listener_(net::Listener::local(loop, name)) {
   listener_->accept([this](std::unique_ptr<net::Stream> stream) { welcome(std::move(stream)); });
 }
@@ -52,6 +55,10 @@ void WorkerSocket::on_data(Connection& connection, std::string_view bytes) {
   const auto route = [&](protocol::WorkerMessage message) {
     if (connection.registrant != nullptr) {
       on_message(*connection.worker, *connection.registrant, message);
+    } else if (connection.is_closed) {
+      return;
+    } else if (auto* const breakpoint = std::get_if<protocol::Breakpoint>(&message)) {
+      on_breakpoint(connection, std::move(*breakpoint));
     } else if (const auto* hello = std::get_if<protocol::Hello>(&message)) {
       on_hello(connection, *hello);
     } else {
@@ -94,6 +101,19 @@ void WorkerSocket::on_hello(Connection& connection, const protocol::Hello& hello
   connection.registrant = &registrant;
 }
 
+// What the rank printed before it stopped is shown first.
+void WorkerSocket::on_breakpoint(Connection& connection, protocol::Breakpoint breakpoint) {
+  const auto worker = std::ranges::find(workers_, breakpoint.rank,
+                                        [](const Worker& each) { return each.facts.rank; });
+  if (worker == workers_.end()) throw protocol::ProtocolError("no such rank");
+  for (const auto& channel : worker->channels) channel->catch_up();
+  if (const int peer = connection.newcomer->peer_credentials().value_or(ucred{}).pid;
+      peer != getpid())
+    breakpoint.pid = peer;
+  connection.is_closed = true;
+  on_breakpoint_(std::move(connection.newcomer), breakpoint);
+}
+
 void WorkerSocket::on_message(Worker& worker, Registrant& registrant,
                               protocol::WorkerMessage& message) {
   TrainerFacts& facts = registrant.facts;
@@ -118,6 +138,8 @@ void WorkerSocket::on_message(Worker& worker, Registrant& registrant,
             emit_(std::move(lookup));
           },
           [&](const protocol::Pulse& pulse) {
+            if (pulse.step_time && !(registrant.pulse && registrant.pulse->step_time))
+              emit_(first_step());
             registrant.unanswered_polls = 0;
             registrant.pulse = pulse;
           },
@@ -127,6 +149,11 @@ void WorkerSocket::on_message(Worker& worker, Registrant& registrant,
           },
           [&](protocol::EarlyPosition& early) {
             registrant.early_position = std::move(early.position);
+          },
+          [&](protocol::FirstStep) { emit_(first_step()); },
+          [&](protocol::RecentCollectives& recent) {
+            registrant.recent_collectives = std::move(recent);
+            registrant.recalled_at = Clock::now();
           },
           [&](protocol::Conclusion& conclusion) { emit_(std::move(conclusion)); },
           [&](protocol::Software& software) { emit_(lifecycle::Observed{std::move(software)}); },

@@ -18,9 +18,12 @@ using EmitEvent = std::function<void(lifecycle::Event)>;
 // found by name, because wrappers drop inherited descriptors.
 class WorkerSocket {
  public:
+  using OnBreakpoint =
+      std::function<void(std::unique_ptr<net::Stream>, const protocol::Breakpoint&)>;
+
   // Throws std::system_error.
   WorkerSocket(net::EventLoop& loop, const std::string& name, std::deque<Worker>& workers,
-               EmitEvent emit);
+               EmitEvent emit, OnBreakpoint on_breakpoint);
 
   // The value of DDPRUN_AGENT_SOCKET.
   const std::string& address() const { return address_; }
@@ -46,6 +49,7 @@ class WorkerSocket {
   void welcome(std::unique_ptr<net::Stream> stream);
   void on_data(Connection& connection, std::string_view bytes);
   void on_hello(Connection& connection, const protocol::Hello& hello);
+  void on_breakpoint(Connection& connection, protocol::Breakpoint breakpoint);
   void on_message(Worker& worker, Registrant& registrant, protocol::WorkerMessage& message);
   void on_failing(const Worker& worker, Registrant& registrant, protocol::WorkerError error);
   void await_exit(const Worker& worker, Registrant& registrant);
@@ -56,6 +60,7 @@ class WorkerSocket {
   std::string address_;
   std::deque<Worker>& workers_;
   EmitEvent emit_;
+  OnBreakpoint on_breakpoint_;
   std::list<Connection> connections_;
   std::unique_ptr<net::Listener> listener_;
 };

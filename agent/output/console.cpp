@@ -28,7 +28,28 @@ bool is_same_file(int one, int other) {
          first.st_ino == second.st_ino;
 }
 
+// A pipe may lead back to the terminal, as through `tee`, and a redraw would then erase its lines.
+bool may_redraw(int fd, int other) {
+  struct stat status{};
+  const bool is_alone =
+      is_same_file(fd, other) ||
+      (fstat(other, &status) == 0 && !S_ISFIFO(status.st_mode) && !S_ISSOCK(status.st_mode));
+  return isatty(fd) != 0 && is_alone && environment_variable("TERM") != "dumb";
+}
+
+LiveLines::Size size_of(const Destination& terminal) {
+  winsize size{};
+  ioctl(terminal.fd.get(), TIOCGWINSZ, &size);
+  return {size.ws_row, size.ws_col};
+}
+
 }  // namespace
+
+// A terminal that is not the controlling one has no foreground.
+bool is_in_foreground(int fd) {
+  const pid_t group = tcgetpgrp(fd);
+  return isatty(fd) != 0 && (group <= 0 || group == getpgrp());
+}
 
 Display own_display() {
   winsize size{};
@@ -42,7 +63,10 @@ Display own_display() {
 
 Console::Outlet::Outlet(net::EventLoop& loop, Writer::Handlers handlers, int fd, std::string name)
     : destination(std::make_shared<Destination>(duplicate(fd), std::move(name))),
-      writer(loop, std::move(handlers)) {}
+      writer(loop, std::move(handlers)),
+      redraw(loop) {
+  if (may_redraw(fd, fd == STDOUT_FILENO ? STDERR_FILENO : STDOUT_FILENO)) live.emplace();
+}
 
 Console::Console(net::EventLoop& loop) : display_(own_display()), logs_(loop, handlers()) {
   outlets_[0] = std::make_shared<Outlet>(loop, handlers(), STDOUT_FILENO, "stdout");
@@ -131,11 +155,57 @@ void Console::print(std::string_view lines) { show(StandardStream::err, ddprun_i
 void Console::show(StandardStream stream, int rank, std::string_view label, std::string_view text) {
   Outlet& target = outlet(stream);
   const auto author = rank == ddprun_itself ? Writer::Author::ddprun : Writer::Author::worker;
-  if (!has_launcher_) {
+  if (is_lent_) {
+    waiting_.push_back({stream, rank, std::string(label), std::string(text)});
+    waiting_bytes_ += text.size();
+  } else if (!has_launcher_) {
+    text = show_live(target, stream, rank, label, text);
     target.writer.write(target.destination, target.screen.compose(rank, label, text), author);
   } else if (!text.empty()) {
     send_frames(launcher_link::encode_output(stream, rank, label, text), author);
   }
+}
+
+// Returns what is left to be shown as it is.
+std::string_view Console::show_live(Outlet& target, StandardStream stream, int rank,
+                                    std::string_view label, std::string_view text) {
+  if (!target.live || text.empty()) return text;
+  LiveLines& live = *target.live;
+  if (label == fmt::format("[{}] ", rank) && !target.screen.is_mid_line(rank) &&
+      is_in_foreground(target.destination->fd.get())) {
+    const std::size_t size = text.size();
+    text = live.take(rank, static_cast<int>(stream), text, Clock::now());
+    if (text.size() < size) target.writer.write(target.destination, target.screen.end_line());
+  }
+  if (!text.empty() || live.is_crowded())
+    target.writer.write(target.destination, live.step_aside(size_of(*target.destination)),
+                        Writer::Author::worker);
+  if (text.empty() || (text.ends_with('\n') && live.has_bars())) redraw_soon(target);
+  return text;
+}
+
+// Ranks that print the same at about the same time are then drawn once.
+void Console::redraw_soon(Outlet& target) {
+  if (target.redraw.is_set()) return;
+  target.redraw.after(50ms, [this, &target] {
+    if (!target.live || is_lent_ || !target.screen.is_at_line_start()) return;
+    target.writer.write(target.destination, target.live->redraw(size_of(*target.destination)),
+                        Writer::Author::worker);
+  });
+}
+
+void Console::lend(bool is_lent) {
+  is_lent_ = is_lent;
+  if (is_lent) return;
+  waiting_bytes_ = 0;
+  for (const launcher_link::Output& each : std::exchange(waiting_, {}))
+    show(each.stream, each.source, each.label, each.text);
+  on_room_();
+}
+
+void Console::show_lent(std::string_view bytes) {
+  Outlet& target = outlet(StandardStream::err);
+  target.writer.write(target.destination, target.screen.compose(ddprun_itself - 1, "", bytes));
 }
 
 void Console::log(const std::shared_ptr<Destination>& file, std::string_view text) {
@@ -167,6 +237,11 @@ void Console::note_blocked(const Destination& destination) {
 }
 
 void Console::flush(bool is_patient, const net::Callback& done) {
+  for (const auto& each : outlets_) {
+    if (each->live)
+      each->writer.write(each->destination, each->live->finish(size_of(*each->destination)),
+                         Writer::Author::worker);
+  }
   const std::array writers{&logs_, &outlets_[0]->writer, &outlets_[1]->writer};
   const auto waiting = std::make_shared<std::size_t>(outlets_[0] == outlets_[1] ? 2 : 3);
   for (Writer* const writer : std::span(writers).first(*waiting)) {

@@ -6,9 +6,11 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "agent/output/job_log.hpp"
 #include "agent/output/lines.hpp"
+#include "agent/output/live_lines.hpp"
 #include "agent/output/output_options.hpp"
 #include "agent/output/writer.hpp"
 #include "rendezvous/protocol/launcher_messages.hpp"
@@ -17,6 +19,9 @@ namespace ddprun {
 
 // This process's stdout and stderr, as they are now.
 Display own_display();
+
+// Whether this is a terminal that no other job of the shell has.
+bool is_in_foreground(int fd);
 
 // Writes to ddprun's stdout and stderr and to the log files. No call blocks.
 class Console {
@@ -43,12 +48,18 @@ class Console {
   void log(const std::shared_ptr<Destination>& file, std::string_view text);
   void close_log(const std::shared_ptr<Destination>& file) { logs_.close(file); }
 
+  // While the terminal is lent to a debugger, all other output waits.
+  void lend(bool is_lent);
+  void show_lent(std::string_view bytes);
+
   bool is_terminal(StandardStream stream) const {
     return stream == StandardStream::out ? display_.out_is_terminal : display_.err_is_terminal;
   }
   bool has_one_destination() const { return display_.is_one_destination; }
 
-  bool is_full(StandardStream stream) const { return outlet(stream).writer.is_full(); }
+  bool is_full(StandardStream stream) const {
+    return outlet(stream).writer.is_full() || waiting_bytes_ > Writer::capacity;
+  }
   bool logs_are_full() const { return logs_.is_full(); }
   bool logs_are_written() const { return logs_.is_empty(); }
   Duration blocked_for() const;
@@ -83,9 +94,14 @@ class Console {
     std::shared_ptr<Destination> destination;
     Writer writer;
     Screen screen;
+    std::optional<LiveLines> live;  // on a terminal that nothing else writes to
+    net::Timer redraw;
   };
 
   Writer::Handlers handlers();
+  std::string_view show_live(Outlet& target, StandardStream stream, int rank,
+                             std::string_view label, std::string_view text);
+  void redraw_soon(Outlet& target);
   void send_frames(std::string_view frames, Writer::Author author);
   Outlet& outlet(StandardStream stream) const {
     return *outlets_.at(static_cast<std::size_t>(stream));
@@ -102,6 +118,9 @@ class Console {
   std::array<std::shared_ptr<Outlet>, 2> outlets_;  // shared if both go to the same file
   Writer logs_;
   bool is_held_ = false;
+  bool is_lent_ = false;
+  std::vector<launcher_link::Output> waiting_;  // for the terminal to come back
+  std::size_t waiting_bytes_ = 0;
   std::vector<MissingOutput> missing_;
   std::function<void(const MissingOutput&)> on_missing_ = [](auto&) {};
   std::set<std::string> said_;

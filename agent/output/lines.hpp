@@ -41,6 +41,11 @@ class Screen {
   // another source left its line unfinished. The view lasts until the next call.
   std::string_view compose(int source, std::string_view label, std::string_view text);
 
+  bool is_at_line_start() const { return last_ == '\n'; }
+  bool is_mid_line(int source) const { return last_ != '\n' && source_ == source; }
+  // The line break that an unfinished line needs before other text; otherwise nothing.
+  std::string_view end_line() { return std::exchange(last_, '\n') == '\n' ? "" : "\n"; }
+
  private:
   std::string composed_;
   int source_ = 0;

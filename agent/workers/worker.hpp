@@ -41,6 +41,8 @@ struct Registrant {
   std::optional<protocol::Pulse> pulse;
   std::optional<Position> position;  // told since it was last asked, or since it failed
   std::optional<Position> early_position;
+  std::optional<protocol::RecentCollectives> recent_collectives;
+  TimePoint recalled_at;
   TrainerFacts facts;
   std::set<protocol::Lookup> waiting_for;
   net::Timer overdue;

@@ -74,8 +74,7 @@ std::vector<Daemon> find_daemons(const ClusterOptions& options, const SiteConfig
       options.hosts ? read_daemons(options.hosts.setting()) : config.daemons;
   if (endpoints.empty() && options.hosts) throw UsageError("--hosts: no host is named");
   if (endpoints.empty()) {
-    return {{.in_process =
-                 JobService::Setup{JobStore(own_state_directory()), {installation.program}, true}}};
+    return {{.in_process = own_service(installation.program)}};
   }
   if (!config.key_file)
     throw UsageError("daemons need their key; give --key-file, or \"key_file\" in the config");
@@ -97,11 +96,7 @@ FanOut plan_daemons(JobSpec& spec, const SiteConfig& config, const Installation&
   const protocol::NodeRange nodes =
       spec.hosts ? count_nodes(spec, daemons.size(), daemons.size(), "--hosts")
                  : count_nodes(spec, daemons.size(), 1, "the config");
-  spec.job_id.set_default({random_hex(4), "random"});
-  const std::string id = spec.job_id.setting().value;
-  if (!is_job_name(id) || id == protocol::no_job_id)
-    reject(spec.job_id.setting(), "a name of at most 64 letters, digits, dots and dashes");
-  if (detaches) spec.stdin_rank.set({"none", "submit"});
+  name_recorded_job(spec, detaches);
   if (nodes.max > 1) meet_at_sites_server(spec, config);
 
   const service::GpuRequest gpus =
@@ -117,31 +112,13 @@ FanOut plan_daemons(JobSpec& spec, const SiteConfig& config, const Installation&
   FanOut plan = plan_nodes(spec, installation, names);
   plan.order.on_one_machine =
       std::ranges::all_of(daemons, [](const Daemon& each) { return each.endpoint.is_loopback(); });
-  plan.node_list.detaches = detaches;
-  plan.node_list.outlasts_silence = true;
-  plan.node_list.how_to_recover =
-      fmt::format("`ddprun status {0}` and `ddprun logs {0}` will have the rest", id);
   plan.notes = std::move(notes);
-  if (!detaches) plan.notes.push_back(fmt::format("job {} runs on {}", id, join(names, ", ")));
-
-  using Bond = service::Follow::Bond;
-  const service::Follow follow{
-      .job_id = id, .to_the_end = true, .bond = detaches ? Bond::until_started : Bond::for_life};
-  service::Start start{.follow = follow,
-                       .user = own_user_name(),
-                       .command = plan.run.agent.command_text,
-                       .nodes = static_cast<int>(daemons.size()),
-                       .gpus = gpus,
-                       .launch = random_hex(8),
-                       .launcher_timeout = plan.node_list.node_timeout};
-  for (const Daemon& daemon : daemons) {
-    plan.nodes.push_back({daemon_transport(daemon, start),
-                          {{"node-rank", {std::to_string(start.node_rank)}, "its place"}}});
-    ++start.node_rank;
-  }
-  // A detached launcher will have exited, so the first node writes the report.
-  if (detaches && !plan.run.report_file.empty())
-    plan.nodes.front().settings.push_back({"report", {plan.run.report_file}, "--report"});
+  if (!detaches)
+    plan.notes.push_back(fmt::format("job {} runs on {}", *spec.job_id, join(names, ", ")));
+  for (std::size_t node = 0; node < daemons.size(); ++node)
+    plan.nodes.push_back({.settings = {{"node-rank", {std::to_string(node)}, "its place"}}});
+  plan.daemons = daemons;
+  start_through(daemons, gpus, detaches, plan);
   return plan;
 }
 

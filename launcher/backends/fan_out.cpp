@@ -6,12 +6,17 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <cstdio>
 #include <deque>
 #include <thread>
 #include <utility>
 
 #include "agent/process/resources.hpp"
 #include "agent/process/signals.hpp"
+#include "agent/viewer/debug_terminal.hpp"
+#include "launcher/daemon/daemon_channel.hpp"
+#include "launcher/history/history_recorder.hpp"
+#include "launcher/render/event_text.hpp"
 #include "launcher/render/report_file.hpp"
 #include "launcher/render/verdict_text.hpp"
 #include "rendezvous/base/blocked_signals.hpp"
@@ -22,19 +27,6 @@
 
 namespace ddprun {
 namespace {
-
-// Returns an empty string at end of input.
-std::string read_stdin() {
-  std::array<char, 32768> buffer;
-  while (true) {
-    const ssize_t size = read(STDIN_FILENO, buffer.data(), buffer.size());
-    // A terminal refuses a job in the background, which may yet be brought to the foreground.
-    const bool may_change =
-        size < 0 && (errno == EAGAIN || (errno == EIO && tcgetpgrp(STDIN_FILENO) > 0));
-    if (!may_change) return {buffer.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
-    std::this_thread::sleep_for(200ms);
-  }
-}
 
 FinalOutput::Handlers final_output_handlers(net::EventLoop& loop, Console& console,
                                             int& exit_code) {
@@ -54,6 +46,9 @@ class Launcher {
         transports_(plan.nodes.size()),
         signals_(loop_, signals_to_watch(plan.run.agent.stop_signals),
                  [this](int signal) { on_signal(signal); }) {
+    if (plan.heading)
+      history_.emplace(*plan.heading, recorded_text,
+                       HistoryRecorder::Places{.in_home = true, .from_the_start = true});
     console_.expect(plan.run.agent.output);
     console_.on_room([this] {
       if (!console_.is_full(StandardStream::out) && !console_.is_full(StandardStream::err))
@@ -63,10 +58,17 @@ class Launcher {
 
   std::optional<int> run() {
     for (const std::string& note : plan_.notes) console_.say(note);
+    if (history_) history_->save({});
     carry_out(controller_.start());
     beat_later();
     loop_.run();
     if (exit_code_) block_all_signals();
+    if (history_ && verdict_) history_->finish({}, *verdict_);
+    if (history_ && !verdict_ && !history_->flush())
+      std::fputs(
+          "ddprun: warning: the job's record cannot be written here, so look for the job on its "
+          "hosts\n",
+          stderr);
     return exit_code_;
   }
 
@@ -120,11 +122,29 @@ class Launcher {
                      carry_out(controller_.on_started(node, started.world_size));
                    },
                    [&](const launcher_link::NodeStatus& status) { steps_job_id_ = status.job_id; },
+                   [&](const launcher_link::Relayed& relayed) { record(relayed.open()); },
+                   [&](const launcher_link::Paused& paused) { offer_terminal(paused); },
                    [&](launcher_link::WantsInput) { feed(node); },
                    [&](const MissingOutput& missing) { console_.note_missing(missing); },
                    [](const auto&) {},
                },
                message);
+  }
+
+  void record(const protocol::Message& message) {
+    const auto* const notice = std::get_if<protocol::Notice>(&message);
+    if (notice == nullptr || !history_) return;
+    history_->note(notice->event);
+    history_->save({});
+  }
+
+  void offer_terminal(const launcher_link::Paused& paused) {
+    if (plan_.node_list.detaches || final_output_ || !owns_terminal()) return;
+    if (!terminal_)
+      terminal_.emplace(
+          loop_, console_,
+          daemon_channel(plan_.daemons, plan_.run.agent.rendezvous.job_id, paused.run));
+    terminal_->offer(paused.rank);
   }
 
   void show(const launcher_link::Output& output) {
@@ -146,7 +166,14 @@ class Launcher {
   }
 
   void feed(int node) {
-    net::run_in_background(loop_, lifetime_, read_stdin, [this, node](std::string bytes) {
+    const auto read = [] {
+      while (true) {
+        if (auto bytes = read_stdin([] { return !RawKeyboard::is_taken(); }))
+          return std::move(*bytes);
+        std::this_thread::sleep_for(100ms);
+      }
+    };
+    net::run_in_background(loop_, lifetime_, read, [this, node](std::string bytes) {
       if (transports_[node]) transports_[node]->send(launcher_link::Input{{std::move(bytes)}});
     });
   }
@@ -196,7 +223,11 @@ class Launcher {
   void perform(const controller::Say& say) { console_.say(say.text); }
 
   void perform(const controller::Conclude& conclusion) {
-    const std::optional<Verdict>& reached = conclusion.verdict;
+    terminal_.reset();
+    verdict_ = conclusion.verdict;
+    if (verdict_ && verdict_->nodes > 0 && verdict_->started_at == 0)
+      verdict_->started_at = wall_clock() - verdict_->elapsed / 1ms;
+    const std::optional<Verdict>& reached = verdict_;
     if (plan_.may_try_again && reached && !reached->succeeded() &&
         reached->causes.front().is_node_busy) {
       console_.flush(false, [this] { loop_.stop(); });
@@ -248,6 +279,9 @@ class Launcher {
   bool drops_output_ = false;
   int blocked_beats_ = 0;  // since the job failed
   std::optional<FinalOutput> final_output_;
+  std::optional<HistoryRecorder> history_;
+  std::optional<DebugTerminal> terminal_;
+  std::optional<Verdict> verdict_;
   std::optional<int> exit_code_;
   net::Lifetime lifetime_;
 };

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "launcher/backends/launch_controller.hpp"
+#include "launcher/daemon/daemon_link.hpp"
+#include "launcher/history/job_history.hpp"
 #include "launcher/plan/run_plan.hpp"
 
 namespace ddprun {
@@ -18,8 +21,10 @@ struct FanOut {
   LaunchController::NodeList node_list;
   std::vector<Node> nodes;
   launcher_link::Order order;
-  bool may_try_again = false;      // if another job takes the GPUs first
-  std::vector<std::string> notes;  // printed at start-up
+  std::vector<Daemon> daemons;        // through which the job can be inspected
+  std::optional<JobHistory> heading;  // of its history, if this machine keeps one
+  bool may_try_again = false;         // if another job takes the GPUs first
+  std::vector<std::string> notes;     // printed at start-up
 };
 
 // Starts the nodes, merges their output and prints one verdict. Returns the exit code, or nothing

@@ -20,6 +20,13 @@ protocol::NodeRange count_nodes(JobSpec& spec, std::size_t named, std::size_t by
 FanOut plan_nodes(const JobSpec& spec, const Installation& installation,
                   std::vector<std::string> hosts);
 
+// Gives a job that its nodes will record an id, and no stdin if it detaches.
+void name_recorded_job(JobSpec& spec, bool detaches);
+
+// Has each of the plan's nodes started by its daemon. Returns the launch's identity.
+std::string start_through(const std::vector<Daemon>& daemons, const service::GpuRequest& gpus,
+                          bool detaches, FanOut& plan);
+
 // Adds the number of nodes to `spec`.
 FanOut plan_hosts(JobSpec& spec, const Installation& installation);
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <csignal>
+#include <map>
+#include <string_view>
 #include <utility>
 
 #include <fmt/core.h>
@@ -24,7 +26,7 @@ controller::Actions LaunchController::on_server(launcher_link::Server server) {
 }
 
 controller::Actions LaunchController::on_started(int node, int world_size) {
-  world_size_ = world_size;
+  world_size_ = std::max(world_size_, world_size);
   nodes_.at(node).has_started = true;
   nodes_[node].is_missed = false;
   if (node_list_.detaches && stop_signal_ == 0 && std::ranges::all_of(nodes_, &Node::has_started)) {
@@ -69,8 +71,15 @@ controller::Actions LaunchController::on_gone(int node, const Departure& departu
 }
 
 void LaunchController::leave(int node, const Departure& departure) {
+  constexpr int most_refusals = 4;
   const Stage stage = nodes_.at(node).stage;
   dismiss(node);
+  if (departure.was_turned_away && stage == Stage::opening &&
+      nodes_[node].refusals++ < most_refusals) {
+    opening_limit_ = most_at_one_server;
+    nodes_[node].stage = Stage::unopened;
+    return;
+  }
   given_exit_code_ = departure.exit_code;
   if (stage == Stage::ended || node_list_.is_self_directed) return;
   if (can_do_without(node)) {
@@ -206,11 +215,19 @@ void LaunchController::say_who_is_missing() {
 controller::Actions LaunchController::advance() {
   const bool is_deserted =
       world_size_ > 0 && std::ranges::count(nodes_, Stage::ordered, &Node::stage) == 0;
-  auto opening = std::ranges::count(nodes_, Stage::opening, &Node::stage);
+  int opening = 0;
+  std::map<std::string_view, int> opening_at;
+  for (std::size_t node = 0; node < nodes_.size(); ++node) {
+    if (nodes_[node].stage != Stage::opening) continue;
+    ++opening;
+    ++opening_at[node_list_.hosts[node]];
+  }
   for (int node = 0; node < std::ssize(nodes_); ++node) {
     Stage& stage = nodes_[node].stage;
     if (is_deserted && stage < Stage::ordered) dismiss(node);
-    if (stage == Stage::unopened && beats_ >= nodes_[node].reopen_at && opening++ < most_opening) {
+    if (stage == Stage::unopened && beats_ >= nodes_[node].reopen_at && opening < opening_limit_ &&
+        opening_at[node_list_.hosts[node]]++ < most_at_one_server) {
+      ++opening;
       stage = node_list_.is_self_directed ? Stage::ordered : Stage::opening;
       actions_.emplace_back(controller::Open{node});
     } else if (stage == Stage::ready && (node == 0 || server_ || !node_list_.needs_server)) {

@@ -42,8 +42,10 @@ using Actions = std::vector<Action>;
 // themselves. Does no I/O, and counts time in heartbeats.
 class LaunchController {
  public:
-  // Limits concurrent logins: sshd drops connections beyond this, and a jump host sees them all.
-  static constexpr int most_opening = 10;
+  // Limits on concurrent logins. An sshd drops connections beyond the second, which therefore holds
+  // for each host, and for all of them once a jump host has turned one away.
+  static constexpr int most_opening = 256;
+  static constexpr int most_at_one_server = 10;
 
   struct NodeList {
     std::vector<std::string> hosts;
@@ -86,6 +88,7 @@ class LaunchController {
     bool has_started = false;
     bool is_missed = false;
     int losses = 0;
+    int refusals = 0;
     int reopen_at = 0;  // in beats
   };
 
@@ -104,6 +107,7 @@ class LaunchController {
   std::vector<Node> nodes_;
   controller::Actions actions_;
   std::optional<launcher_link::Server> server_;
+  int opening_limit_ = most_opening;
   int beats_ = 0;
   int world_size_ = 0;
   int stop_signal_ = 0;

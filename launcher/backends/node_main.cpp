@@ -3,8 +3,10 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
+#include <filesystem>
 #include <system_error>
 #include <utility>
 
@@ -12,14 +14,17 @@
 
 #include "agent/core/agent.hpp"
 #include "agent/workers/worker_command.hpp"
+#include "launcher/backends/run_node.hpp"
+#include "launcher/daemon/daemon_link.hpp"
 #include "launcher/daemon/isolation.hpp"
 #include "launcher/daemon/job_store.hpp"
+#include "launcher/daemon/stdio_service.hpp"
+#include "launcher/options/config_file.hpp"
 #include "launcher/options/flags.hpp"
 #include "launcher/options/usage_error.hpp"
 #include "launcher/plan/rendezvous_plan.hpp"
 #include "launcher/plan/run_plan.hpp"
-#include "launcher/render/event_text.hpp"
-#include "launcher/render/node_event_text.hpp"
+#include "launcher/remote/synced_folder.hpp"
 #include "launcher/render/report_file.hpp"
 #include "launcher/system/account.hpp"
 #include "rendezvous/analysis/causes.hpp"
@@ -34,14 +39,13 @@ void write_to_launcher(std::string_view bytes) {
   std::fflush(stdout);
 }
 
-// Nothing if the launcher goes away first. It sends heartbeats meanwhile.
-std::optional<launcher_link::Order> await_order(launcher_link::Reader& reader) {
+// Skips heartbeats. Nothing if the launcher goes away first.
+std::optional<launcher_link::Message> await_message(launcher_link::Reader& reader) {
   const int longest_silence = static_cast<int>(protocol::Timeouts().node / 1ms);
   std::array<char, 65536> buffer;
   while (true) {
     while (std::optional<launcher_link::Message> message = reader.next()) {
-      if (auto* const order = std::get_if<launcher_link::Order>(&*message))
-        return std::move(*order);
+      if (!std::holds_alternative<launcher_link::Heartbeat>(*message)) return message;
     }
     pollfd readable{.fd = STDIN_FILENO, .events = POLLIN};
     if (poll(&readable, 1, longest_silence) <= 0) return std::nullopt;
@@ -49,6 +53,37 @@ std::optional<launcher_link::Order> await_order(launcher_link::Reader& reader) {
     if (size <= 0) return std::nullopt;
     reader.feed({buffer.data(), static_cast<std::size_t>(size)});
   }
+}
+
+// Makes the job's folder, and enters it. Says whether that worked.
+bool enter_synced_folder(const launcher_link::Sync& sync, launcher_link::Reader& reader) {
+  const auto fetch = [&](const std::vector<int>& indices) {
+    write_to_launcher(launcher_link::encode(launcher_link::WantsFiles{indices}));
+    std::string archive;
+    while (const std::optional<launcher_link::Message> message = await_message(reader)) {
+      const std::string& piece = std::get<launcher_link::Archive>(*message).bytes.text;
+      if (piece.empty()) return archive;
+      archive += piece;
+    }
+    throw std::runtime_error("the launcher has gone");
+  };
+  launcher_link::Synced synced;
+  try {
+    synced = make_synced_folder(sync_directory(), sync, fetch);
+    std::filesystem::current_path(synced.folder);
+  } catch (const std::exception& error) {
+    synced.problem = error.what();
+  }
+  write_to_launcher(launcher_link::encode(synced));
+  return synced.problem.empty();
+}
+
+// The host's own programs stay within reach, behind those on the launcher's PATH.
+std::string joined_path(std::string launchers, const std::string& own) {
+  for (const std::string& folder : split(own, ':')) {
+    if (std::ranges::count(split(launchers, ':'), folder) == 0) launchers += ":" + folder;
+  }
+  return launchers;
 }
 
 void take_on_surroundings(const launcher_link::Order& order) {
@@ -63,11 +98,14 @@ void take_on_surroundings(const launcher_link::Order& order) {
                                          error_text(error), fix));
   }
   Environment variables = current_environment();
-  variables["PWD"] = directory;
+  const std::string own_path = variables["PATH"];
+  variables["PWD"] =
+      order.directory.text == "." ? std::filesystem::current_path().native() : directory;
   for (const Bytes& entry : order.environment) {
     const std::size_t equals = entry.text.find('=');
     variables[entry.text.substr(0, equals)] = entry.text.substr(equals + 1);
   }
+  if (order.directory.text == ".") variables["PATH"] = joined_path(variables["PATH"], own_path);
   // setenv would search the whole list for each of them.
   static std::vector<char*>& entries = *new std::vector<char*>;
   for (const auto& [name, value] : variables)
@@ -76,7 +114,9 @@ void take_on_surroundings(const launcher_link::Order& order) {
   environ = entries.data();
 }
 
-RunPlan plan_order(const launcher_link::Order& order, const Installation& installation) {
+RunPlan plan_order(const launcher_link::Order& order, Installation installation) {
+  if (access(order.called_from.text.c_str(), F_OK) == 0)
+    installation.called_from = order.called_from.text;
   CommandLine spec;
   for (const launcher_link::GivenSetting& given : order.settings)
     set_option(spec, given.flag, {given.value.text, given.source});
@@ -150,15 +190,23 @@ int run_as_node() {
   write_to_launcher(launcher_link::greeting);
   launcher_link::Reader reader;
   try {
-    const std::optional<launcher_link::Order> order = await_order(reader);
-    if (!order) return exit_code::infrastructure;
+    std::optional<launcher_link::Message> message = await_message(reader);
+    if (const auto* const sync = message ? std::get_if<launcher_link::Sync>(&*message) : nullptr)
+      message = enter_synced_folder(*sync, reader) ? await_message(reader) : std::nullopt;
+    if (!message) return exit_code::infrastructure;
+    if (const auto* const serve = std::get_if<launcher_link::Serve>(&*message)) {
+      write_to_launcher(launcher_link::encode(launcher_link::Heartbeat{}));
+      serve_on_stdio(own_service(installation.program, serve->slot));
+      return 0;
+    }
+    const auto* const order = std::get_if<launcher_link::Order>(&*message);
+    if (order == nullptr) return exit_code::infrastructure;
     take_on_surroundings(*order);
     AgentConfig config = plan_order(*order, installation).agent;
     config.launcher_link.emplace(rearrange_stdin(std::move(reader), order->display)).reached_at =
         address_in_ssh();
-    return run_agent(config, {event_text, node_event_text,
-                              [](const Ending& ending) { return Epilogue{ending.verdict}; }})
-        .exit_code();
+    return run_node(config, heading_of(config), {},
+                    [](const Ending& ending) { return Epilogue{ending.verdict}; });
   } catch (const std::exception& error) {
     const launcher_link::Ended ended = failure_to_start(error);
     write_to_launcher(launcher_link::encode(ended));
@@ -172,8 +220,10 @@ int run_as_job(const std::string& job_directory, const std::string& shared_key) 
   try {
     if (!shared_key.empty()) isolate_job(shared_key);
     launcher_link::Reader reader;
-    const std::optional<launcher_link::Order> order = await_order(reader);
-    if (!order) throw std::runtime_error("the daemon gave no order");
+    const launcher_link::Message message =
+        await_message(reader).value_or(launcher_link::Heartbeat{});
+    const auto* const order = std::get_if<launcher_link::Order>(&message);
+    if (order == nullptr) throw std::runtime_error("the daemon gave no order");
     take_on_surroundings(*order);
     RunPlan plan = plan_order(*order, installation);
     LauncherLinkOptions& options =
@@ -181,7 +231,7 @@ int run_as_job(const std::string& job_directory, const std::string& shared_key) 
     close(std::exchange(options.from_launcher, -1));
     options.log_directory = job_directory;
     options.control_socket = duplicate(STDOUT_FILENO).release();
-    options.reached_at = order->reached_at;
+    options.reached_at = order->reached_at.empty() ? address_in_ssh() : order->reached_at;
     dup2(STDERR_FILENO, STDOUT_FILENO);
     const auto conclude = [=](const Ending& ending) {
       service::Record last = record;
@@ -193,7 +243,10 @@ int run_as_job(const std::string& job_directory, const std::string& shared_key) 
                                 }});
       return epilogue;
     };
-    return run_agent(plan.agent, {event_text, node_event_text, conclude}).exit_code();
+    JobHistory heading = heading_of(plan.agent);
+    heading.launch = record.launch;
+    heading.user = record.user;
+    return run_node(plan.agent, std::move(heading), {.job_directory = job_directory}, conclude);
   } catch (const std::exception& error) {
     const launcher_link::Ended ended = failure_to_start(error);
     record_ending(job_directory, record, ended);

@@ -5,9 +5,9 @@
 #include <csignal>
 #include <deque>
 
-#include "launcher/backends/child.hpp"
 #include "launcher/backends/srun_link.hpp"
 #include "launcher/backends/srun_output.hpp"
+#include "launcher/remote/child.hpp"
 #include "launcher/sites/slurm/slurm_queries.hpp"
 #include "rendezvous/net/background.hpp"
 

@@ -5,18 +5,11 @@
 #include <optional>
 #include <string>
 
+#include "launcher/remote/departure.hpp"
 #include "rendezvous/net/event_loop.hpp"
 #include "rendezvous/protocol/launcher_messages.hpp"
 
 namespace ddprun {
-
-// How a transport's agents went away.
-struct Departure {
-  std::string how;  // completes "the connection was lost: ..."
-  std::string advice;
-  // Set by a transport whose agents meet and give their verdict without the launcher.
-  std::optional<int> exit_code;
-};
 
 // A way to start an agent elsewhere and to stay in touch with it. Destroying it hangs up, which
 // ends that agent's job.

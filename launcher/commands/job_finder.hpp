@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -8,18 +9,23 @@
 #include <vector>
 
 #include "launcher/daemon/daemon_link.hpp"
-#include "launcher/options/command_line.hpp"
+#include "launcher/history/history_store.hpp"
+#include "launcher/options/job_spec.hpp"
 #include "launcher/render/job_view.hpp"
 
 namespace ddprun {
 
-// Finds jobs by querying the daemons, without caching. Prints each distinct problem once.
+// Finds jobs anew at each call: at the config's daemons, on this machine, in the user's histories,
+// and on the nodes that those histories name. Prints each distinct problem once.
 class JobFinder {
  public:
-  explicit JobFinder(const ClusterOptions& options);
+  // With `wants_logs`, the nodes of a detached job are asked even after it has ended.
+  explicit JobFinder(const ClusterOptions& options, bool wants_logs = false);
 
-  std::vector<JobView> all(const std::string& prefix);
-  // Of several with this id, the one that runs, or else the latest that ran. Throws UsageError.
+  // Past jobs that have left only a history are included.
+  std::vector<JobView> all();
+  // Takes an id, `last`, or a history's path. Of several with this id, the one that runs, or else
+  // the latest that ran. Throws UsageError.
   JobView one(const std::string& name, bool may_abbreviate = true);
   std::optional<JobView> again(const JobView& earlier);
 
@@ -31,10 +37,20 @@ class JobFinder {
   bool is_complete() const { return is_complete_; }
 
  private:
+  using JobKey = std::pair<std::string, std::string>;  // its id and identity
+
+  // Without a name all jobs are listed, in less detail.
+  std::vector<JobView> find(const std::string& name, bool asks_nodes = true);
+  JobView last();
+  std::vector<StoredHistory> histories_for(const std::string& name);
+  std::vector<service::Job> ask(const std::vector<Daemon>& daemons, const std::string& name);
   void say_once(const std::string& text);
 
   std::vector<Daemon> daemons_;
-  std::map<std::pair<std::string, std::string>, std::set<std::size_t>> holders_;
+  std::shared_ptr<Shipments> shipments_;
+  bool reads_histories_;
+  bool wants_logs_;
+  std::map<JobKey, std::vector<Daemon>> holders_;
   std::set<std::string> said_;
   bool is_complete_ = true;
 };

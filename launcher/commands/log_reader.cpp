@@ -4,7 +4,9 @@
 #include <list>
 
 #include "agent/output/console.hpp"
+#include "agent/viewer/debug_terminal.hpp"
 #include "launcher/commands/printing.hpp"
+#include "launcher/daemon/daemon_channel.hpp"
 #include "launcher/daemon/job_follower.hpp"
 
 namespace ddprun {
@@ -13,8 +15,12 @@ namespace {
 class LogReader {
  public:
   LogReader(const std::vector<Daemon>& daemons, const service::Follow& follow,
-            std::optional<int> rank)
-      : rank_(rank), open_(daemons.size()) {
+            std::optional<int> rank, bool lends_terminal)
+      : daemons_(daemons),
+        job_id_(follow.job_id),
+        lends_terminal_(lends_terminal),
+        rank_(rank),
+        open_(daemons.size()) {
     for (const Daemon& daemon : daemons) {
       followers_.emplace_back(
           loop_, daemon, follow, std::nullopt,
@@ -37,6 +43,12 @@ class LogReader {
 
  private:
   void show(const launcher_link::Message& message) {
+    if (const auto* const paused = std::get_if<launcher_link::Paused>(&message);
+        paused != nullptr && lends_terminal_ && owns_terminal()) {
+      if (!terminal_)
+        terminal_.emplace(loop_, console_, daemon_channel(daemons_, job_id_, paused->run));
+      terminal_->offer(paused->rank);
+    }
     const auto* const output = std::get_if<launcher_link::Output>(&message);
     if (output == nullptr || (rank_ && output->source >= 0 && output->source != rank_)) return;
     console_.show(output->stream, output->source, output->label, output->text);
@@ -50,11 +62,17 @@ class LogReader {
   void on_end(const std::string& problem) {
     is_whole_ = is_whole_ && problem.empty();
     if (!problem.empty()) console_.say(problem);
-    if (--open_ == 0) console_.flush(true, [this] { loop_.stop(); });
+    if (--open_ > 0) return;
+    terminal_.reset();
+    console_.flush(true, [this] { loop_.stop(); });
   }
 
   net::EventLoop loop_;
   Console console_{loop_};
+  const std::vector<Daemon>& daemons_;
+  std::string job_id_;
+  bool lends_terminal_;
+  std::optional<DebugTerminal> terminal_;
   std::optional<int> rank_;
   std::list<JobFollower> followers_;
   std::size_t open_;
@@ -64,8 +82,8 @@ class LogReader {
 }  // namespace
 
 bool print_logs(const std::vector<Daemon>& daemons, const service::Follow& follow,
-                std::optional<int> rank) {
-  return LogReader(daemons, follow, rank).run();
+                std::optional<int> rank, bool lends_terminal) {
+  return LogReader(daemons, follow, rank, lends_terminal).run();
 }
 
 }  // namespace ddprun

@@ -100,8 +100,19 @@ void settle_check(CommandLine& line) {
         "ddprun check takes a job's options, but no program; to start one of that name, write: "
         "ddprun run check");
   }
+  if (line.detach) throw UsageError("ddprun check prints its result here; drop --detach");
   line.program = {"check"};
   line.is_check.set({"1", "ddprun check"});
+}
+
+// Returns whether --detach means what `submit` does: the config's daemons start the job.
+bool settle_detaching(JobSpec& spec, bool is_under_slurm) {
+  if (!spec.detach || spec.names_hosts()) return false;
+  if (is_under_slurm) throw UsageError("under Slurm, use sbatch instead of --detach");
+  if (spec.nodes->max > 1) return true;
+  spec.standalone = {};
+  spec.hosts.set({"localhost", "--detach"});
+  return false;
 }
 
 // Returns the text, if the user has asked for one instead of a job.
@@ -125,7 +136,10 @@ int run_command(CommandLine line, const std::vector<std::string>& words,
   const Installation installation = find_installation();
 
   const std::optional<SlurmJob> slurm = find_slurm_job();
-  const bool submits = line.subcommand->name == "submit";
+  const bool submits =
+      line.subcommand->name == "submit" || settle_detaching(spec, slurm || srun_options);
+  if (spec.sync && (submits || !spec.names_hosts()))
+    throw UsageError("--sync carries files over ssh; give --hosts, and --detach instead of submit");
   if (srun_options && (submits || spec.names_hosts())) {
     throw UsageError("Slurm chooses the hosts; give srun --nodelist, or use sbatch to detach");
   }

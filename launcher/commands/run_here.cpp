@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "agent/core/agent.hpp"
+#include "launcher/backends/run_node.hpp"
 #include "launcher/backends/srun_link.hpp"
 #include "launcher/commands/printing.hpp"
 #include "launcher/options/config_file.hpp"
@@ -12,8 +13,6 @@
 #include "launcher/plan/rendezvous_plan.hpp"
 #include "launcher/plan/slurm_plan.hpp"
 #include "launcher/render/dry_run.hpp"
-#include "launcher/render/event_text.hpp"
-#include "launcher/render/node_event_text.hpp"
 #include "launcher/render/report_file.hpp"
 #include "launcher/render/verdict_text.hpp"
 #include "launcher/sites/slurm/slurm_processes.hpp"
@@ -111,9 +110,12 @@ int run_here(JobSpec& spec, const std::optional<SlurmJob>& job, const Installati
       plan->agent.notes.push_back(std::move(warning));
     if (plan->agent.console_rank.value_or(0) == 0) slurm->srun = find_local_srun(slurm->job);
   }
-  return run_agent(plan->agent,
-                   {event_text, node_event_text, std::bind_front(plan_epilogue, *plan, slurm)})
-      .exit_code();
+  JobHistory heading = heading_of(plan->agent);
+  if (const auto node = environment_variable("SLURMD_NODENAME"); job && node)
+    heading.addresses = {{.way = NodeAddress::Way::srun, .host = *node, .slurm_job = job->id}};
+  return run_node(plan->agent, std::move(heading),
+                  {.in_home = true, .only_as_lead = plan->agent.console_rank.has_value()},
+                  std::bind_front(plan_epilogue, *plan, slurm));
 }
 
 }  // namespace ddprun

@@ -1,5 +1,6 @@
 #include "launcher/daemon/daemon_link.hpp"
 
+#include <cstdio>
 #include <map>
 #include <utility>
 
@@ -20,7 +21,20 @@ constexpr Duration answer_timeout = 15s;
 
 std::string Daemon::name() const {
   if (in_process) return net::host_name();
+  if (login) return login->node.host;
   return endpoint.port == daemon_port ? endpoint.host : endpoint.text();
+}
+
+JobService::Setup own_service(const std::string& program, int slot) {
+  return {JobStore(own_state_directory() + (slot == 0 ? "" : fmt::format("/node-{}", slot))),
+          {program},
+          slot == 0};
+}
+
+Daemon daemon_at(const NodeAddress& node, const std::shared_ptr<Shipments>& shipments) {
+  if (node.way == NodeAddress::Way::local)
+    return {.in_process = own_service(shipments->installation().program, node.slot)};
+  return {.login = LoginPlan{node, shipments}};
 }
 
 DaemonLink::DaemonLink(net::EventLoop& loop, const Daemon& daemon, const service::Message& request,
@@ -31,6 +45,10 @@ DaemonLink::DaemonLink(net::EventLoop& loop, const Daemon& daemon, const service
       unsent_(service::encode(request)),
       first_answer_(loop),
       heartbeat_(loop) {
+  if (daemon.login) {
+    log_in(*daemon.login);
+    return;
+  }
   first_answer_.after(answer_timeout,
                       [this] { fail("no answer within " + duration_text(answer_timeout)); });
   if (daemon.in_process) {
@@ -42,6 +60,28 @@ DaemonLink::DaemonLink(net::EventLoop& loop, const Daemon& daemon, const service
         loop, lifetime_, [host = daemon.endpoint.host] { return net::resolve(host); },
         [this](const net::Resolution& resolution) { dial(resolution); });
   }
+}
+
+void DaemonLink::log_in(const LoginPlan& plan) {
+  const auto on_data = [this](std::string_view bytes) {
+    if (!std::exchange(is_served_, true)) {
+      if (login_) login_->write(std::exchange(unsent_, {}));
+      beat();
+    }
+    this->on_data(bytes);
+  };
+  const auto on_ready = [this, slot = plan.node.slot] {
+    if (login_) login_->write(launcher_link::encode(launcher_link::Serve{slot}));
+    first_answer_.after(answer_timeout,
+                        [this] { fail("no answer within " + duration_text(answer_timeout)); });
+  };
+  login_.emplace(
+      loop_, plan,
+      Login::Handlers{on_ready, on_data,
+                      [](const std::string& lines) { std::fputs(lines.c_str(), stderr); },
+                      [this](const Departure& gone) {
+                        fail(gone.how + (gone.advice.empty() ? "" : "; " + gone.advice));
+                      }});
 }
 
 void DaemonLink::dial(const net::Resolution& resolution) {
@@ -72,6 +112,8 @@ void DaemonLink::attach(std::unique_ptr<net::Stream> stream) {
 void DaemonLink::send(const service::Message& message) {
   if (stream_) {
     stream_->write(service::encode(message));
+  } else if (login_ && is_served_) {
+    login_->write(service::encode(message));
   } else {
     unsent_ += service::encode(message);
   }
@@ -109,7 +151,7 @@ std::vector<DaemonAnswers> ask_daemons(
     if (links.empty() || (suffices && suffices(answers))) loop.stop();
   };
   const auto give_up = [&](std::size_t index, const std::string& reason) {
-    close(index, fmt::format("cannot reach the daemon at {}: {}", daemons[index].name(), reason));
+    close(index, fmt::format("cannot reach {}: {}", daemons[index].title(), reason));
   };
   for (std::size_t index = 0; index < daemons.size(); ++index) {
     const auto on_answer = [&, index](service::Message message) {
@@ -124,6 +166,8 @@ std::vector<DaemonAnswers> ask_daemons(
                                              give_up(index, reason);
                                            }});
   }
+  for (const Daemon& daemon : daemons)
+    timeout = std::max(timeout, daemon.login ? daemon.login->patience : 0s);
   net::Timer deadline(loop);
   deadline.after(timeout, [&] {
     while (!links.empty())

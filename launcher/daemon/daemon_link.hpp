@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "launcher/daemon/job_service.hpp"
+#include "launcher/remote/login.hpp"
 #include "rendezvous/net/address.hpp"
 
 namespace ddprun {
@@ -16,9 +17,19 @@ struct Daemon {
   std::string key;
   // Without a daemon, the same service runs in this process, on the user's own state directory.
   std::optional<JobService::Setup> in_process;
+  // Or it runs on a node for as long as a login to that lasts.
+  std::optional<LoginPlan> login;
 
   std::string name() const;
+  // "the daemon at gpu01", or only the host for a login.
+  std::string title() const { return (login ? "" : "the daemon at ") + name(); }
 };
+
+// The service for a node that was started from this machine.
+Daemon daemon_at(const NodeAddress& node, const std::shared_ptr<Shipments>& shipments);
+
+// The service that finds this user's jobs on this machine. `slot` is as in launcher_link::Serve.
+JobService::Setup own_service(const std::string& program, int slot = 0);
 
 // One request to a daemon. Destroying it hangs up.
 class DaemonLink {
@@ -36,6 +47,7 @@ class DaemonLink {
 
  private:
   void dial(const net::Resolution& resolution);
+  void log_in(const LoginPlan& plan);
   void attach(std::unique_ptr<net::Stream> stream);
   void on_data(std::string_view bytes);
   void beat();
@@ -48,6 +60,8 @@ class DaemonLink {
   std::optional<JobService> service_;
   std::unique_ptr<net::Dial> dial_;
   std::unique_ptr<net::Stream> stream_;
+  std::optional<Login> login_;
+  bool is_served_ = false;  // the login has come to speak as a daemon
   protocol::FrameReader frames_{service::max_frame_bytes};
   net::Timer first_answer_;
   net::Timer heartbeat_;

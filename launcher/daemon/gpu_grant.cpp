@@ -5,6 +5,7 @@
 
 #include <fmt/core.h>
 
+#include "agent/accelerators/vendor.hpp"
 #include "rendezvous/base/formatting.hpp"
 
 namespace ddprun {
@@ -32,9 +33,9 @@ GpuGrant grant_gpus(const service::Offer& offer, const service::GpuRequest& requ
   const std::vector<service::GpuSlot>& slots = offer.gpus;
   if (request.wants_none || (!request.wants_gpus() && !request.insists)) return {};
   if (slots.empty() && !offer.trouble.empty()) {
-    return {.refusal = fmt::format("has no GPU that works: {}; see nvidia-smi there, or give "
+    return {.refusal = fmt::format("has no GPU that works: {}; see {} there, or give "
                                    "--device cpu",
-                                   offer.trouble)};
+                                   offer.trouble, gpu_vendor().status_tool())};
   }
   if (slots.empty() && !request.insists) return {};
 

@@ -43,7 +43,7 @@ void JobFollower::on_answer(service::Message& answer) {
   has_answered_ = true;
   if (link_ && std::exchange(is_away_, false)) {
     for (const service::Forward& forward : std::exchange(untold_, {})) link_->send(forward);
-    say(fmt::format("the daemon at {} is back", daemon_.name()));
+    say(fmt::format("{} is back", daemon_.title()));
   }
   if (const auto* const log = std::get_if<service::Log>(&answer)) {
     on_log(*log);
@@ -71,15 +71,15 @@ void JobFollower::on_log(const service::Log& log) {
 
 void JobFollower::on_broken(const std::string& reason) {
   if (!has_answered_ || !follow_.to_the_end) {
-    end({fmt::format("cannot reach the daemon at {}: {}", daemon_.name(), reason)});
+    end({fmt::format("cannot reach {}: {}", daemon_.title(), reason)});
     return;
   }
   if (!std::exchange(is_away_, true)) {
-    say(fmt::format("lost the daemon at {} ({}); the job goes on, and its output there will follow",
-                    daemon_.name(), reason));
+    say(fmt::format("lost {} ({}); the job goes on, and its output there will follow",
+                    daemon_.title(), reason));
   }
   link_.reset();
-  retry_.after(200ms, [this] { connect(follow_); });
+  retry_.after(daemon_.login ? 2s : 200ms, [this] { connect(follow_); });
 }
 
 void JobFollower::say(const std::string& text) const {

@@ -4,11 +4,36 @@
 #include <set>
 
 #include "agent/launcher_link/control_socket.hpp"
+#include "agent/process/proc_fs.hpp"
+#include "launcher/history/history_store.hpp"
 #include "rendezvous/protocol/timing.hpp"
 
 namespace ddprun {
 
 using launcher_link::NodeState;
+
+bool is_meant(const std::string& id, const std::string& name) {
+  return id.starts_with(name) || name.starts_with(id);
+}
+
+StoredJobs find_stored_jobs(const JobStore& store, const service::List& list) {
+  StoredJobs found;
+  for (const std::string& id : store.ids()) {
+    if (!is_meant(id, list.job_id)) continue;
+    JobStore::Entry entry = store.read(id);
+    if (entry.record) {
+      found.jobs.push_back({std::move(*entry.record), entry.is_running});
+      if (list.with_history)
+        found.jobs.back().history = proc::read_file(store.directory_of(id) + history_file_name,
+                                                    service::max_frame_bytes / 2);
+      continue;
+    }
+    found.damage.push_back(entry.damage);
+    if (entry.is_running)
+      found.jobs.push_back({{.control_socket = store.control_socket_of(id)}, true});
+  }
+  return found;
+}
 
 std::vector<std::string> foreground_sockets() {
   const std::string mark = " @" + own_jobs_prefix();

@@ -10,6 +10,17 @@
 
 namespace ddprun {
 
+// Whether `name`, which may be cut short or have a suffix, could mean the job with this id.
+bool is_meant(const std::string& id, const std::string& name);
+
+struct StoredJobs {
+  std::vector<service::Job> jobs;
+  std::vector<std::string> damage;
+};
+
+// It may block.
+StoredJobs find_stored_jobs(const JobStore& store, const service::List& list);
+
 // The control sockets of this user's agents that run in the foreground, with no record.
 std::vector<std::string> foreground_sockets();
 

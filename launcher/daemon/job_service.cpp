@@ -55,29 +55,11 @@ LogStep read_on(const JobStore& store, const service::Follow& follow, bool wants
   return step;
 }
 
-bool is_meant(const std::string& id, const std::string& name) {
-  return id.starts_with(name) || name.starts_with(id);
-}
-
-struct StoredJobs {
-  std::vector<service::Job> jobs;
-  std::vector<std::string> damage;
-};
-
-StoredJobs find_stored_jobs(const JobStore& store, const std::string& prefix) {
-  StoredJobs found;
-  for (const std::string& id : store.ids()) {
-    if (!is_meant(id, prefix)) continue;
-    JobStore::Entry entry = store.read(id);
-    if (entry.record) {
-      found.jobs.push_back({std::move(*entry.record), entry.is_running});
-      continue;
-    }
-    found.damage.push_back(entry.damage);
-    if (entry.is_running)
-      found.jobs.push_back({{.control_socket = store.control_socket_of(id)}, true});
-  }
-  return found;
+bool asks_to_debug(const launcher_link::Message& message) {
+  const auto* const relayed = std::get_if<launcher_link::Relayed>(&message);
+  const protocol::Message inner = relayed != nullptr ? relayed->open() : protocol::Message();
+  const auto* const ask = std::get_if<inspection::Ask>(&inner);
+  return ask != nullptr && std::holds_alternative<inspection::Attach>(ask->request);
 }
 
 }  // namespace
@@ -190,6 +172,32 @@ class JobService::Session {
     });
   }
 
+  void answer(const service::Watch& watch) {
+    find_jobs({watch.job_id}, [this, watch](const std::vector<service::Job>& jobs) {
+      const auto job = std::ranges::find_if(jobs, [&](const service::Job& each) {
+        const launcher_link::NodeStatus& status = each.record.status;
+        return each.is_running && !each.record.ended && status.run == watch.run &&
+               status.state == launcher_link::NodeState::running;
+      });
+      if (job == jobs.end()) return;
+      agent_ = tell_agent(loop_, job->record.control_socket, launcher_link::Heartbeat{});
+      if (!agent_) return;
+      may_debug_ = job->record.user.empty() || job->record.user == watch.user;
+      agent_->read({[this](std::string_view bytes) { send(service::Log{0, std::string(bytes)}); },
+                    [this](const std::string&) { send(service::Done{}); }});
+      for (const launcher_link::Message& message : std::exchange(early_, {}))
+        pass_to_watched(message);
+    });
+  }
+
+  void pass_to_watched(const launcher_link::Message& message) {
+    if (may_debug_ || !asks_to_debug(message)) {
+      agent_->write(launcher_link::encode(message));
+    } else {
+      refuse("lets only the job's user debug it");
+    }
+  }
+
   // GPUs fail and come back, so they are listed anew for each job.
   void answer(const service::Start& request) {
     if (!request.gpus.wants_gpus()) {
@@ -257,7 +265,7 @@ class JobService::Session {
   }
 
   void find_jobs(const service::List& list, const JobListing::Done& use) {
-    with_store([id = list.job_id](const JobStore& store) { return find_stored_jobs(store, id); },
+    with_store([list](const JobStore& store) { return find_stored_jobs(store, list); },
                [this, list, use](StoredJobs found) {
                  for (const std::string& damage : found.damage) send(service::Note{damage});
                  ask_agents(std::move(found.jobs), list, use);
@@ -278,7 +286,7 @@ class JobService::Session {
                          return !is_meant(job.record.status.job_id, prefix);
                        });
                        use(std::move(found));
-                       send(service::Done{});
+                       if (!agent_) send(service::Done{});
                      });
   }
 
@@ -325,9 +333,12 @@ class JobService::Session {
     const std::optional<launcher_link::Message> message = reader.next();
     if (!message) return;
     constexpr std::size_t most_early = 16;
-    if (!record_.control_socket.empty()) {
+    if (agent_) {
+      pass_to_watched(*message);
+    } else if (!record_.control_socket.empty()) {
       tell_agent(loop_, record_.control_socket, *message);
     } else if (early_.size() < most_early) {
+      asks_to_debug(*message);  // throws now for junk, where the error is caught
       early_.push_back(*message);
     }
   }
@@ -345,13 +356,12 @@ class JobService::Session {
 
   void send(const service::Message& message) { stream_->write(service::encode(message)); }
 
-  // The client hangs up when it has read this.
-
   // A launcher whose connection was reset dials again at once, and keeps its job.
   void lose_client(const std::string& how) {
     stream_.reset();
     lifetime_.renew();
     listing_.reset();
+    agent_.reset();
     poll_.cancel();
     awaits_log_ = false;
     heartbeat_.after(is_bound() ? timing::reconnect : 0s, [this, how] {
@@ -376,6 +386,8 @@ class JobService::Session {
   net::Timer heartbeat_;
 
   std::optional<JobListing> listing_;
+  std::unique_ptr<net::Stream> agent_;  // of the job that is being watched
+  bool may_debug_ = false;
   service::Follow follow_;
   service::Record record_;
   bool is_held_ = false;
@@ -415,9 +427,9 @@ void JobService::end_unless_attached(const service::Record& record, const std::s
   if (std::ranges::any_of(sessions_,
                           [&](const auto& session) { return session->holds(job.job_id); }))
     return;
-  tell_agent(
-      loop_, record.control_socket,
-      launcher_link::Abort{lost_launcher_cause(job.node_rank, job.host, how), unless_started});
+  tell_agent(loop_, record.control_socket,
+             launcher_link::Abort{lost_launcher_cause(job.node_rank, job.host, how), unless_started,
+                                  true});
 }
 
 std::size_t JobService::session_count() const { return sessions_.size(); }

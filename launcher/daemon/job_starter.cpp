@@ -72,9 +72,11 @@ std::variant<StartedJob, service::Done> start_job(const JobStore& store, const V
     throw std::runtime_error(
         fmt::format("already has a job {}; give another --rdzv-id, or none", id));
   }
-  const GpuGrant grant = grant_gpus(offer_gpus(store.running(), gpus), request.gpus);
+  const GpuGrant grant = request.gpus.is_unmanaged
+                             ? GpuGrant()
+                             : grant_gpus(offer_gpus(store.running(), gpus), request.gpus);
   if (!grant.refusal.empty()) return service::Done{grant.refusal, grant.is_busy};
-  confine_to(grant, gpus, request.order);
+  if (!request.gpus.is_unmanaged) confine_to(grant, gpus, request.order);
 
   service::Record record{.status = {.job_id = id,
                                     .host = net::host_name(),

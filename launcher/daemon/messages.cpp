@@ -10,11 +10,12 @@ namespace ddprun::service {
 
 using Bond = Follow::Bond;
 BOOST_DESCRIBE_ENUM(Bond, none, until_started, for_life)
-BOOST_DESCRIBE_STRUCT(GpuRequest, (), (count, wants_none, insists, allowed))
+BOOST_DESCRIBE_STRUCT(GpuRequest, (), (count, wants_none, is_unmanaged, insists, allowed))
 BOOST_DESCRIBE_STRUCT(GpuSlot, (), (entry, identity, holder, fault))
 BOOST_DESCRIBE_STRUCT(Record, (),
                       (status, user, gpus, control_socket, launch, launcher_timeout, ended))
-BOOST_DESCRIBE_STRUCT(List, (), (job_id, picture_of))
+BOOST_DESCRIBE_STRUCT(List, (), (job_id, picture_of, with_history))
+BOOST_DESCRIBE_STRUCT(Watch, (), (job_id, run, user))
 BOOST_DESCRIBE_STRUCT(Follow, (), (job_id, position, to_the_end, bond))
 BOOST_DESCRIBE_STRUCT(Start, (),
                       (follow, user, command, node_rank, nodes, gpus, launch, launcher_timeout,
@@ -22,7 +23,7 @@ BOOST_DESCRIBE_STRUCT(Start, (),
 BOOST_DESCRIBE_STRUCT(Stop, (), (job_id, launch))
 BOOST_DESCRIBE_STRUCT(Forward, (), (frame))
 BOOST_DESCRIBE_STRUCT(Offer, (), (gpus, trouble, is_pending))
-BOOST_DESCRIBE_STRUCT(Job, (), (record, is_running, has_log))
+BOOST_DESCRIBE_STRUCT(Job, (), (record, is_running, has_log, history))
 BOOST_DESCRIBE_STRUCT(Log, (), (position, frames))
 BOOST_DESCRIBE_STRUCT(Note, (), (text, is_gap))
 BOOST_DESCRIBE_STRUCT(Done, (), (refusal, is_busy))
@@ -32,9 +33,9 @@ namespace {
 namespace wire = protocol::wire;
 
 constexpr int record_version = 1;
-constexpr auto request_types =
-    std::to_array<std::string_view>({"heartbeat", "survey", "list", "follow", "start", "stop",
-                                     "forward", "offer", "job", "log", "note", "done", "hold"});
+constexpr auto request_types = std::to_array<std::string_view>(
+    {"heartbeat", "survey", "list", "follow", "start", "stop", "forward", "offer", "job", "log",
+     "note", "done", "hold", "watch"});
 static_assert(request_types.size() == std::variant_size_v<Message>);
 
 }  // namespace

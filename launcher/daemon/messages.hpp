@@ -17,10 +17,11 @@ namespace ddprun::service {
 struct GpuRequest {
   std::optional<int> count;  // absent: all that are free
   bool wants_none = false;
-  bool insists = false;                // even on a node that has none
+  bool is_unmanaged = false;  // as over ssh: the job sees what the node has, and holds none
+  bool insists = false;       // even on a node that has none
   std::optional<std::string> allowed;  // the user's CUDA_VISIBLE_DEVICES
 
-  bool wants_gpus() const { return !wants_none && !asks_for_no_gpu(allowed); }
+  bool wants_gpus() const { return !wants_none && !is_unmanaged && !asks_for_no_gpu(allowed); }
 };
 
 struct GpuSlot {
@@ -51,6 +52,7 @@ struct Survey {};  // answered by Offer
 struct List {                             // answered by Job and Note
   std::string job_id;                     // a full id, a prefix, or an id with a suffix
   std::optional<std::string> picture_of;  // the identity of the one job whose stacks are wanted
+  bool with_history = false;
 };
 
 struct Follow {  // answered by Log and Note
@@ -78,7 +80,14 @@ struct Stop {
   std::string launch;
 };
 
-// For the agent of the job that is being followed.
+// Connects to an agent of a running job, to inspect it. Answered by Logs, with the agent's frames.
+struct Watch {
+  std::string job_id;
+  std::string run;
+  std::string user;  // as claimed by the client
+};
+
+// For the agent of the job that is being followed or watched.
 struct Forward {
   Bytes frame;
 };
@@ -95,6 +104,7 @@ struct Job {
   Record record;
   bool is_running = false;
   bool has_log = true;
+  std::string history;  // the text of its file, if that was asked for
 };
 
 struct Log {
@@ -113,7 +123,7 @@ struct Done {
 };
 
 using Message = std::variant<launcher_link::Heartbeat, Survey, List, Follow, Start, Stop, Forward,
-                             Offer, Job, Log, Note, Done, launcher_link::Hold>;
+                             Offer, Job, Log, Note, Done, launcher_link::Hold, Watch>;
 
 inline constexpr std::size_t max_frame_bytes = launcher_link::max_frame_bytes + 4096;
 

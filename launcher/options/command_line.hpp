@@ -21,10 +21,13 @@ struct CommandLine : JobSpec {
   Switch version;
   LazyOption<read_choice<shells>> completion;
 
+  Switch all;
   Switch watch;
   Switch stacks;
   Switch follow;
   Option<read_number<>> rank;
+  Option<read_timeout> seconds;
+  TextOption output;
 
   TextOption listen;
   TextOption metrics;

@@ -151,6 +151,10 @@ std::string home_secret_path() {
   return user_directory("XDG_STATE_HOME", ".local/state") + "/ddprun/secret";
 }
 
+std::string sync_directory() {
+  return user_directory("XDG_DATA_HOME", ".local/share") + "/ddprun/sync";
+}
+
 std::string own_state_directory() {
   return user_directory("XDG_STATE_HOME", ".local/state") + "/ddprun/" + net::host_name();
 }

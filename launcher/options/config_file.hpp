@@ -35,5 +35,7 @@ void meet_at_sites_server(JobSpec& spec, const SiteConfig& config);
 // The user's state directory. Its name includes the host, because homes may be shared.
 std::string own_state_directory();
 std::string home_secret_path();
+// Where --sync puts the folders of jobs.
+std::string sync_directory();
 
 }  // namespace ddprun

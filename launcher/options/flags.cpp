@@ -20,6 +20,8 @@ constexpr auto torchrun = Flag::Origin::torchrun;
 constexpr auto ours = Flag::Origin::ddprun;
 constexpr auto newer_torchrun = Flag::Origin::newer_torchrun;
 
+constexpr auto newer = Flag::Origin::newer;
+
 constexpr std::string_view meeting_group = "Meeting";
 constexpr std::string_view program_group = "Program";
 constexpr std::string_view devices_group = "Devices";
@@ -51,6 +53,10 @@ constexpr auto flag_table = std::to_array<Flag>({
 
     {meeting_group, "hostfile", into<&Line::hostfile>, "FILE",
      "as --hosts, from a file such as mpirun reads"},
+    {meeting_group, "sync", into<&Line::sync>, "",
+     "with --hosts, carry the working directory to each", newer},
+    {meeting_group, "detach", into<&Line::detach>, "", "print the job's id, and leave it running",
+     newer},
     {meeting_group, "master-addr", into<&Line::master_address>, "HOST",
      "the endpoint's host, unless --rdzv-endpoint is given", torchrun},
     {meeting_group, "master-port", into<&Line::master_port>, "PORT",
@@ -116,6 +122,10 @@ constexpr auto flag_table = std::to_array<Flag>({
      "explain a wait that lasts this long (60), or off"},
     {failures_group, "stall-timeout", into<&Line::stall_timeout>, "SECONDS",
      "end the job for one that lasts this long (off)"},
+    {failures_group, "pdb", into<&Line::post_mortem>, "",
+     "debug the rank that failed, before teardown", newer},
+    {failures_group, "debug-wait", into<&Line::debug_wait>, "SECONDS",
+     "how long a breakpoint waits for a terminal (600)", newer},
     {failures_group, "signals-to-handle", into<&Line::stop_signals>, "SIGNALS",
      "signals that stop the job (TERM, INT, HUP, QUIT)", torchrun},
 
@@ -190,7 +200,7 @@ std::string suggestion_for(const std::string& name, std::span<const Flag> among)
 std::vector<std::string> Flag::variables() const {
   if (name == "key-file") return {"DDPRUN_KEY_FILE"};
   if (name == "config") return {"DDPRUN_CONFIG"};
-  if (origin == ours || name == "logs-specs" || name == "numa-binding" ||
+  if (origin == ours || origin == newer || name == "logs-specs" || name == "numa-binding" ||
       name == "print-completion")
     return {};
   std::string pet = "PET_";

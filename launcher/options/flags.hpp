@@ -27,7 +27,7 @@ inline constexpr Target into{
 // One command-line option.
 struct Flag {
   // Oldest first, so that a new flag never takes an abbreviation from an older one.
-  enum class Origin { torchrun, ddprun, newer_torchrun };
+  enum class Origin { torchrun, ddprun, newer_torchrun, newer };
 
   std::string_view group;
   std::string_view name;  // without the dashes

@@ -67,6 +67,8 @@ struct JobSpec : ClusterOptions {
   Option<read_choice<store_hosts>> store;
   Switch standalone;
   Switch no_network_check;
+  Switch sync;
+  Switch detach;
 
   std::vector<std::string> program;    // PROGRAM and its arguments
   std::vector<std::string> variables;  // every --env
@@ -91,6 +93,8 @@ struct JobSpec : ClusterOptions {
   Option<read_limit> stall_warn;
   Option<read_limit> stall_timeout;
   Option<read_signals> stop_signals;
+  Switch post_mortem;
+  Option<read_timeout> debug_wait;
 
   TextOption report;
   TextOption log_dir;

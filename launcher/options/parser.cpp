@@ -88,7 +88,9 @@ void take_operand(Words& words, Settings& settings, CommandLine& line) {
     line.operand = take(words);
     take_options(words, subcommand.flags, settings, line);
   }
-  if (words.empty() && (line.help || has_operand || subcommand.operand.empty())) return;
+  if (words.empty() && (line.help || has_operand || subcommand.operand.empty() ||
+                        subcommand.operand.starts_with('[')))
+    return;
   throw UsageError(fmt::format(
       "write: ddprun {0} [options]{2}{1}; to start a program of that name, ddprun run {0}",
       subcommand.name, subcommand.operand, subcommand.operand.empty() ? "" : " "));

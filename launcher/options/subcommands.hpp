@@ -9,7 +9,7 @@ namespace ddprun {
 
 struct Subcommand {
   std::string_view name;
-  std::string_view operand;  // empty if it takes none
+  std::string_view operand;  // empty if it takes none, and in brackets if it may be left out
   std::string_view summary;
   std::vector<Flag> flags;  // empty for those that take a job's options
 

@@ -84,7 +84,7 @@ Duration read_grace(const Setting& setting) { return read_seconds(setting, true)
 std::optional<Duration> read_limit(const Setting& setting) {
   if (setting.value == "off" || parse_seconds(setting.value) == 0) return std::nullopt;
   if (!(parse_seconds(setting.value) > 0))
-    reject(setting, "a number of seconds, like 10m or 2h, or off");
+    reject(setting, "a time like 10m or 2h, a number of seconds, or off");
   return read_timeout(setting);
 }
 

@@ -52,6 +52,10 @@ void plan_supervision(const JobSpec& spec, AgentConfig& config) {
   spec.stop_signals.apply_to(config.stop_signals);
   if (spec.stop_signals) config.stop_signal_names = spec.stop_signals.setting().value;
   config.policy = spec.restart_policy();
+  config.post_mortem = static_cast<bool>(spec.post_mortem);
+  spec.debug_wait.apply_to(config.debug_wait);
+  if (spec.post_mortem && spec.no_python_hook)
+    throw UsageError("--pdb works through the Python hook; drop --no-python-hook");
   config.checks_network = !spec.no_network_check;
 }
 

@@ -12,6 +12,13 @@ namespace {
 
 // Bash splits "--flag=value" into three words.
 constexpr std::string_view bash_template = R"sh(# Completion for ddprun.
+_ddprun_jobs() {{
+  local id
+  COMPREPLY=()
+  while IFS= read -r id; do
+    [[ $id != "$1"* ]] || COMPREPLY+=("$(printf %q "$id")")
+  done < <("${{COMP_WORDS[0]}}" --job-ids 2>/dev/null)
+}}
 _ddprun() {{
   local current=${{COMP_WORDS[COMP_CWORD]}} flag= at word
   case $COMP_CWORD:${{COMP_WORDS[1]}}:$current in
@@ -85,6 +92,9 @@ std::string bash_completion() {
     subcommands += fmt::format(
         "    *:{}:-*) mapfile -t COMPREPLY < <(compgen -W '{}' -- \"$current\") && return ;;\n",
         subcommand.name, own);
+    if (contains(subcommand.operand, "JOB"))
+      subcommands +=
+          fmt::format("    2:{}:*) _ddprun_jobs \"$current\" && return ;;\n", subcommand.name);
   }
   return fmt::format(fmt::runtime(bash_template), fmt::arg("subcommands", subcommands),
                      fmt::arg("with_values", join(with_values, " | ")),
@@ -92,13 +102,17 @@ std::string bash_completion() {
 }
 
 std::string zsh_completion() {
-  std::string text = "#compdef ddprun\n\ncase $words[2] in\n";
+  std::string text =
+      "#compdef ddprun\n\n_ddprun_jobs() { compadd -V jobs -- ${(f)\"$(ddprun --job-ids "
+      "2>/dev/null)\"} }\n\ncase $words[2] in\n";
   for (const Subcommand& subcommand : all_subcommands()) {
     const bool starts_job = subcommand.starts_job();
     text += fmt::format(
         "  {}) shift words; ((CURRENT--)){} ;;\n", subcommand.name,
         starts_job ? ""
-                   : "; _arguments" + zsh_specs(subcommand.flags) + " '*:operand:_files'; return");
+                   : "; _arguments" + zsh_specs(subcommand.flags) +
+                         (contains(subcommand.operand, "JOB") ? " '*:job:_ddprun_jobs'; return"
+                                                              : " '*:operand:_files'; return"));
   }
   return text + "esac\n_arguments -S -A '-*'" + zsh_specs(all_flags()) +
          " '*:program and its arguments:_files'\n";

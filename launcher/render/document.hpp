@@ -7,6 +7,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "rendezvous/base/time.hpp"
+
 namespace ddprun {
 
 using Document = nlohmann::ordered_json;
@@ -22,5 +24,7 @@ inline Document or_null(const std::string& text) {
 inline std::string pretty(const Document& document) {
   return document.dump(2, ' ', false, Document::error_handler_t::replace) + "\n";
 }
+
+inline double seconds_of(Duration duration) { return static_cast<double>(duration / 1ms) / 1000; }
 
 }  // namespace ddprun

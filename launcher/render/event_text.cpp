@@ -144,7 +144,50 @@ Remarks remarks_on(const job_event::ErrorSwallowed& swallowed) {
       "other than 0");
 }
 
+Remarks remarks_on(const job_event::Debugging& rank) {
+  using enum job_event::Debugging::State;
+  const std::string who = fmt::format("rank {} on {}", rank.rank, rank.host);
+  if (rank.is_reminder || rank.state == wanted || rank.state == attached) return {};
+  if (rank.state == resumed) return {{who + " has left the debugger"}};
+  if (rank.state == gave_up && rank.place.empty())
+    return {{fmt::format(
+        "there is no post-mortem, since {} has not stopped at an uncaught Python exception", who)}};
+  if (rank.state == gave_up) {
+    return {{fmt::format("nobody attached to {} within {} (--debug-wait), so it goes on{}", who,
+                         duration_text(rank.patience),
+                         rank.is_post_mortem ? "" : ", and its node skips further breakpoints")}};
+  }
+  Remarks remarks{
+      {fmt::format("{} {} at {}; stall timers are held", who,
+                   rank.is_post_mortem ? "waits for a post-mortem" : "has stopped in the debugger",
+                   rank.place),
+       {fmt::format("unless a terminal takes it now, `ddprun debug last --rank {}` attaches; it "
+                    "waits for {}",
+                    rank.rank, duration_text(rank.patience))}}};
+  if (rank.framework_timeout && !rank.is_post_mortem) {
+    remarks.push_back(
+        {fmt::format("warning: PyTorch's own timeout cannot be held, so ranks that wait for it "
+                     "fail after {}; give init_process_group a longer one",
+                     duration_text(*rank.framework_timeout))});
+  }
+  return remarks;
+}
+
+// These are only for the history.
+Remarks remarks_on(const job_event::AttemptBegan& /*event*/) { return {}; }
+Remarks remarks_on(const job_event::FirstStep& /*event*/) { return {}; }
+Remarks remarks_on(const job_event::StoodStill& /*event*/) { return {}; }
+Remarks remarks_on(const job_event::Usage& /*event*/) { return {}; }
+Remarks remarks_on(const job_event::GpuWarning& /*event*/) { return {}; }
+
 }  // namespace
+
+std::vector<Remark> recorded_text(const JobEvent& event) {
+  const auto* const warning = std::get_if<job_event::GpuWarning>(&event);
+  return warning != nullptr
+             ? Remarks{{fmt::format("warning: on {}, {}", warning->host, warning->text)}}
+             : event_text(event);
+}
 
 std::vector<Remark> event_text(const JobEvent& event) {
   return std::visit([](const auto& each) { return remarks_on(each); }, event);

@@ -10,4 +10,7 @@ namespace ddprun {
 // What the console says when this happens.
 std::vector<Remark> event_text(const JobEvent& event);
 
+// The same for the job's history, which also has what only one node printed.
+std::vector<Remark> recorded_text(const JobEvent& event);
+
 }  // namespace ddprun

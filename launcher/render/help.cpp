@@ -16,8 +16,7 @@ Starts one worker per GPU on each node, and names the cause when the job fails.
 
 Examples:
   ddprun train.py --lr 0.1                               every GPU of this node
-  ddprun --nnodes 2 --rdzv-endpoint gpu01 train.py       the same on both nodes
-  ddprun --hosts gpu01,gpu02 train.py                    both, from one shell
+  ddprun --hosts gpu01,gpu02 train.py                    two nodes, over ssh
   srun ddprun train.py                                   a Slurm job's nodes
   ddprun --nnodes 2 --nproc-per-node 4 train             demo, in two terminals
 )";
@@ -49,8 +48,11 @@ std::string short_help() {
     text += fmt::format(" --{}", flag.name);
   }
   text += "\nCommands: ";
-  for (const Subcommand& subcommand : all_subcommands())
+  for (const Subcommand& subcommand : all_subcommands()) {
+    if (text.size() - text.rfind('\n') + subcommand.name.size() > width)
+      text += fmt::format("\n{:10}", "");
     text += fmt::format(" {}", subcommand.name);
+  }
   return text + "\n";
 }
 

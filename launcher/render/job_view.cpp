@@ -6,7 +6,9 @@
 
 #include <fmt/core.h>
 
+#include "launcher/render/clock_text.hpp"
 #include "launcher/render/document.hpp"
+#include "launcher/render/history_summary.hpp"
 #include "launcher/render/report_file.hpp"
 #include "launcher/render/table.hpp"
 #include "launcher/render/verdict_text.hpp"
@@ -59,10 +61,9 @@ Verdict with_missing_output(Verdict verdict, const std::vector<service::Job>& no
   return verdict;
 }
 
-Duration run_time(const JobView& job, std::int64_t now) {
-  constexpr std::int64_t ten_years = std::int64_t{3650} * 86400;
-  return job.verdict ? job.verdict->elapsed
-                     : std::clamp<std::int64_t>(now - job.first().began, 0, ten_years) * 1s;
+std::string distinct_id(const std::string& id, const std::string& identity) {
+  constexpr std::size_t distinct = 6;
+  return identity.empty() ? id : id + "-" + identity.substr(0, distinct);
 }
 
 std::string hosts_of(const JobView& job) {
@@ -70,6 +71,10 @@ std::string hosts_of(const JobView& job) {
   std::vector<std::string> hosts;
   for (const service::Job& node : job.nodes) {
     if (hosts.size() < most) hosts.push_back(node.record.status.host);
+  }
+  if (job.is_only_history && job.history && !job.history->hosts.empty()) {
+    hosts = job.history->hosts;
+    hosts.resize(std::min(hosts.size(), most));
   }
   const auto others = job.first().nodes - std::ssize(hosts);
   return join(hosts, ",") + (others > 0 ? fmt::format("+{}", others) : "");
@@ -90,19 +95,33 @@ Document job_document(const JobView& job, std::int64_t now) {
                          {"last_output", rank.last_output}});
     }
   }
-  return {{"version", 1},
-          {"job_id", job.id},
-          {"outcome", nullptr},
-          {"state", job.state()},
-          {"nodes", job.first().nodes},
-          {"ranks", job.first().world_size},
-          {"seconds", run_time(job, now) / 1s},
-          {"user", job.nodes.front().record.user},
-          {"command", job.first().command},
-          {"workers", workers}};
+  return {
+      {"version", 1},
+      {"job_id", job.id},
+      {"outcome", nullptr},
+      {"state", job.state()},
+      {"nodes", job.first().nodes},
+      {"ranks", job.first().world_size},
+      {"seconds", job.run_time(now) / 1s},
+      {"started_at", timestamp_text(job.started_at())},
+      {"ended_at", nullptr},
+      {"seconds_lost", job.history ? seconds_of(job.history->time.lost(job.run_time(now))) : 0.0},
+      {"user", job.nodes.front().record.user},
+      {"command", job.first().command},
+      {"workers", workers}};
 }
 
 }  // namespace
+
+Duration JobView::run_time(std::int64_t now) const {
+  constexpr std::int64_t ten_years = std::int64_t{3650} * 86400 * 1000;
+  const Duration known = history ? history->known_until : Duration();
+  if (verdict) return verdict->elapsed;
+  return is_end_unknown
+             ? known
+             : std::max<Duration>(known,
+                                  std::clamp<std::int64_t>(now - started_at(), 0, ten_years) * 1ms);
+}
 
 bool JobView::has_node_that_is(NodeState state) const {
   return std::ranges::any_of(nodes, [&](const service::Job& node) {
@@ -112,6 +131,7 @@ bool JobView::has_node_that_is(NodeState state) const {
 
 std::string JobView::state() const {
   if (verdict) return verdict->outcome();
+  if (is_end_unknown) return "unknown";
   // The job may be going on without a node that has ended.
   for (const auto& [state, word] : state_words) {
     if (has_node_that_is(state)) return word;
@@ -132,26 +152,62 @@ std::vector<JobView> group_jobs(std::vector<service::Job> parts) {
   std::map<std::string, int> running;
   for (auto& [launch, nodes] : by_launch) {
     JobView& job = jobs.emplace_back(JobView{launch.first, std::move(nodes)});
-    if (std::ranges::none_of(job.nodes, &service::Job::is_running))
-      job.verdict = with_missing_output(verdict_of(job.nodes), job.nodes);
+    for (service::Job& node : job.nodes) {
+      std::optional<JobHistory> history = parse_history(std::exchange(node.history, {}));
+      if (history && (!job.history || history->attempts.size() > job.history->attempts.size()))
+        job.history = std::move(history);
+    }
+    if (std::ranges::none_of(job.nodes, &service::Job::is_running)) {
+      Verdict& verdict = job.verdict.emplace(with_missing_output(verdict_of(job.nodes), job.nodes));
+      // The first release's records have only the start of each node.
+      if (verdict.started_at == 0 && verdict.nodes > 0) verdict.started_at = job.started_at();
+    }
     running[job.id] += job.verdict ? 0 : 1;
   }
   for (JobView& job : jobs) {
-    constexpr std::size_t distinct = 6;
-    const bool is_ambiguous = !job.verdict && (job.id == "none" || running[job.id] > 1);
-    if (is_ambiguous && !job.identity().empty()) job.id += "-" + job.identity().substr(0, distinct);
+    if (!job.verdict && (job.id == protocol::no_job_id || running[job.id] > 1))
+      job.id = distinct_id(job.id, job.identity());
   }
   std::ranges::stable_sort(jobs, {}, [](const JobView& job) { return job.first().began; });
   return jobs;
 }
 
-std::string jobs_table(const std::vector<JobView>& jobs, std::int64_t now) {
+JobView view_of(JobHistory history, bool is_running) {
+  const JobHistory::Attempt last =
+      history.attempts.empty() ? JobHistory::Attempt() : history.attempts.back();
+  const launcher_link::NodeStatus status{
+      .job_id = history.job_id,
+      .run = history.run,
+      .host = history.host,
+      .nodes = std::max(last.nodes, history.verdict ? history.verdict->nodes
+                                                    : static_cast<int>(history.addresses.size())),
+      .world_size = history.verdict ? history.verdict->ranks : last.ranks,
+      .state = history.attempts.empty() ? NodeState::starting : NodeState::ending,
+      .command = history.command,
+      .began = history.started_at / 1000};
+  JobView job{
+      .id = history.job_id == protocol::no_job_id ? distinct_id(history.job_id, history.identity())
+                                                  : history.job_id,
+      .nodes = {{.record = {.status = status, .user = history.user, .launch = history.launch},
+                 .is_running = is_running,
+                 .has_log = false}},
+      .verdict = history.verdict,
+      .is_only_history = true,
+      .is_end_unknown = !history.verdict && !is_running};
+  job.history = std::move(history);
+  return job;
+}
+
+std::string jobs_table(const std::vector<JobView>& jobs, std::int64_t now, bool with_starts) {
   Rows rows{{"JOB", "STATE", "USER", "TIME", "RANKS", "NODES", "COMMAND"}};
   for (const JobView& job : jobs) {
     rows.push_back({job.id, job.state(), job.nodes.front().record.user,
-                    duration_text(run_time(job, now)), std::to_string(job.first().world_size),
+                    duration_text(job.run_time(now)), std::to_string(job.first().world_size),
                     hosts_of(job), printable(job.first().command, 60)});
+    if (with_starts)
+      rows.back().insert(rows.back().begin() + 3, local_time_text(job.started_at(), "%F %R"));
   }
+  if (with_starts) rows.front().insert(rows.front().begin() + 3, "STARTED");
   return aligned(rows);
 }
 
@@ -169,9 +225,12 @@ std::string status_text(const JobView& job, std::int64_t now) {
   }
   std::string picture;
   for (const std::string& line : job.picture) picture += printable(line, 2 * max_line_bytes) + "\n";
-  return fmt::format("job {}: {}, {}: {}\n{}{}", printable(job.id), printable(job.state()),
-                     duration_text(run_time(job, now)), printable(job.first().command),
-                     aligned(rows), job.verdict ? verdict_text(*job.verdict) : picture);
+  const std::string history =
+      job.history ? history_summary(*job.history, job.run_time(now), !job.has_ended()) : "";
+  return fmt::format("job {}: {}, {}: {}\n{}{}{}", printable(job.id), printable(job.state()),
+                     duration_text(job.run_time(now)), printable(job.first().command),
+                     job.is_only_history ? "" : aligned(rows), history,
+                     job.verdict ? verdict_text(*job.verdict) : picture);
 }
 
 std::string status_json(const JobView& job, std::int64_t now) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "launcher/daemon/messages.hpp"
+#include "launcher/history/job_history.hpp"
 
 namespace ddprun {
 
@@ -16,6 +17,15 @@ struct JobView {
   std::vector<service::Job> nodes;   // those that were found, by node rank
   std::optional<Verdict> verdict;    // once none of them runs
   std::vector<std::string> picture;  // for --stacks
+  std::optional<JobHistory> history;
+  bool is_only_history = false;  // no node of it was found
+  bool is_end_unknown = false;   // it has no verdict, and is not seen to run
+
+  bool has_ended() const { return verdict || is_end_unknown; }
+  // In milliseconds since 1970.
+  std::int64_t started_at() const { return history ? history->started_at : 1000 * first().began; }
+  // Up to `now`, for one that runs.
+  Duration run_time(std::int64_t now) const;
 
   const launcher_link::NodeStatus& first() const { return nodes.front().record.status; }
   const std::string& identity() const { return nodes.front().record.identity(); }
@@ -26,8 +36,11 @@ struct JobView {
 // Oldest first.
 std::vector<JobView> group_jobs(std::vector<service::Job> parts);
 
-// `now` is in seconds since 1970.
-std::string jobs_table(const std::vector<JobView>& jobs, std::int64_t now);
+// For a job of which no node was found.
+JobView view_of(JobHistory history, bool is_running);
+
+// `now` is in milliseconds since 1970.
+std::string jobs_table(const std::vector<JobView>& jobs, std::int64_t now, bool with_starts);
 std::string status_text(const JobView& job, std::int64_t now);
 // For an ended job, the --report document.
 std::string status_json(const JobView& job, std::int64_t now);

@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "launcher/render/clock_text.hpp"
 #include "launcher/render/document.hpp"
 #include "launcher/system/atomic_file.hpp"
 #include "rendezvous/analysis/causes.hpp"
@@ -27,8 +28,6 @@ Document cause_json(Cause cause) {
           {"evidence", cause.evidence},
           {"advice", cause.advice}};
 }
-
-double seconds_of(Duration duration) { return static_cast<double>(duration / 1ms) / 1000; }
 
 // As torchrun leaves it in its own TORCHELASTIC_ERROR_FILE.
 std::string torch_error_json(const Cause& cause) {
@@ -59,6 +58,11 @@ std::string report_json(const Verdict& verdict, const std::string& job_id) {
                        {"place", printable(each.place)},
                        {"reason", printable(each.why)}});
   }
+  const auto time_at = [&](Duration since_start) {
+    return verdict.started_at == 0
+               ? Document()
+               : Document(timestamp_text(verdict.started_at + since_start / 1ms));
+  };
   return pretty({{"version", report_version},
                  {"job_id", job_id},
                  {"outcome", verdict.outcome()},
@@ -67,6 +71,9 @@ std::string report_json(const Verdict& verdict, const std::string& job_id) {
                  {"nodes", verdict.nodes},
                  {"ranks", verdict.ranks},
                  {"seconds", seconds_of(verdict.elapsed)},
+                 {"started_at", time_at(0s)},
+                 {"ended_at", time_at(verdict.elapsed)},
+                 {"seconds_lost", seconds_of(verdict.lost)},
                  {"cause", verdict.succeeded() ? Document() : cause_json(verdict.causes.front())},
                  {"other_causes", other_causes},
                  {"consequences", verdict.consequences},

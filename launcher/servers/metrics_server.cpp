@@ -17,7 +17,7 @@ std::string exposition(const std::vector<Metric>& metrics) {
     text += fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n", metric.name, metric.help,
                         metric.name.ends_with("_total") ? "counter" : "gauge");
     for (const auto& [labels, value] : metric.values)
-      text += fmt::format("{}{} {}\n", metric.name, labels, value);
+      text += fmt::format("{}{} {}\n", metric.name, labels, value.number);
   }
   return text;
 }

@@ -12,9 +12,19 @@ namespace ddprun {
 
 // Prometheus's text format. No label ever holds a user's text.
 struct Metric {
+  // Counts convert to it.
+  struct Value {
+    Value() = default;
+    template <class Number>
+    Value(Number given)
+        : number(static_cast<double>(given)) {}  // NOLINT(google-explicit-constructor)
+
+    double number = 0;
+  };
+
   std::string_view name;  // counters end in _total
   std::string_view help;
-  std::map<std::string, std::uint64_t> values;  // by labels, as in {state="free"}, or ""
+  std::map<std::string, Value> values;  // by labels, as in {state="free"}, or ""
 };
 
 // An HTTP server for Prometheus and health probes: GET /metrics and GET /healthz.

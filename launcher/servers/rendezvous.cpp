@@ -52,7 +52,9 @@ int rendezvous_command(const CommandLine& line) {
                        "Jobs in the server's memory.",
                        {{"", server.job_count()}}},
                       {"ddprun_rendezvous_nodes", "Connected agents.", {{"", server.link_count()}}},
-                      {"ddprun_rendezvous_job_events_total", "What became of jobs.", events}};
+                      {"ddprun_rendezvous_job_events_total",
+                       "What became of jobs.",
+                       {events.begin(), events.end()}}};
                 }});
   return 0;
 }

@@ -21,6 +21,8 @@ fs::path through_links(const fs::path& path) {
   return error ? path : target;
 }
 
+}  // namespace
+
 bool write_all(const UniqueFd& file, std::string_view bytes) {
   while (file && !bytes.empty()) {
     const ssize_t written = write(file.get(), bytes.data(), bytes.size());
@@ -29,8 +31,6 @@ bool write_all(const UniqueFd& file, std::string_view bytes) {
   }
   return static_cast<bool>(file);
 }
-
-}  // namespace
 
 bool must_write_in_place(const std::string& path) {
   std::error_code ignored;

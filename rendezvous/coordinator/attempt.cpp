@@ -53,6 +53,7 @@ Attempt::Attempt(JobState& job) : job_(job), began_(job.now) {
     nodes_.push_back(&member);
   }
   job.choose_console_lead();
+  history_.begin(nodes_);
   job.actions.reserve(job.actions.size() + job.members.size());
   for (auto& [token, member] : job.members) {
     if (!member.is_running && std::exchange(member.last_rank, std::nullopt))
@@ -70,12 +71,14 @@ Attempt::Attempt(JobState& job, const protocol::JobTerms& terms, int master_port
     stand_in.assignment = {.node_rank = node_rank, .workers = 0, .master_port = master_port};
     nodes_.push_back(&stand_in);
   }
+  job.keepers.clear();
 }
 
 void Attempt::on_message(Member& member, protocol::Message& message) {
   const int node_rank = member.assignment.node_rank;
   std::visit(
       Overloaded{
+          [&](protocol::Notice& notice) { on_event(member, notice.event); },
           [&](protocol::Ready) { on_ready(member); },
           [&](protocol::Alarm alarm) { collect_failure(alarm.settle); },
           [&](protocol::Fault& fault) { collect_failure().record_fault(std::move(fault.cause)); },
@@ -97,6 +100,30 @@ void Attempt::on_message(Member& member, protocol::Message& message) {
           },
       },
       message);
+}
+
+void Attempt::on_event(const Member& member, JobEvent& event) {
+  auto* const debugging = std::get_if<job_event::Debugging>(&event);
+  if (debugging == nullptr) {
+    history_.on_event(member, event);
+    return;
+  }
+  if (post_mortem_ && debugging->is_post_mortem)
+    post_mortem_->until = job_.now + (debugging->holds_job() ? timing::debugging_lease : 0s);
+  job_.announce(std::move(*debugging));
+}
+
+int Attempt::pass_on(const inspection::Ask& ask) {
+  Send send{.message = ask};
+  for (const Member* node : nodes_) {
+    const int local_rank =
+        ask.rank.value_or(node->assignment.first_rank) - node->assignment.first_rank;
+    if (node->link && !node->gone && local_rank >= 0 && local_rank < node->assignment.workers)
+      send.links.push_back(*node->link);
+  }
+  const auto count = static_cast<int>(send.links.size());
+  job_.actions.emplace_back(std::move(send));
+  return count;
 }
 
 // No worker starts before every node has passed its checks and node 0 serves the store.
@@ -134,6 +161,7 @@ void Attempt::deliver(const std::vector<KeyValueStore::Reply>& replies) {
 }
 
 void Attempt::on_loss(const Member& member, const std::string& how, TimePoint last_heard) {
+  if (!collector_) job_.record(job_event::StoodStill{job_.now - last_heard});
   collect_failure().record_loss(member.assignment.node_rank, how, last_heard);
 }
 
@@ -183,10 +211,15 @@ void Attempt::allow_more_time(Duration extra) {
 }
 
 TimePoint Attempt::next_wake() const {
+  if (post_mortem_) return post_mortem_->until;
   return collector_ ? collector_->next_decision() : progress_.next_wake();
 }
 
 Transition Attempt::advance() {
+  if (post_mortem_) {
+    if (!is_last_ && job_.now < post_mortem_->until) return std::nullopt;
+    return restart_or_end(std::move(post_mortem_->verdict));
+  }
   const int excused = job_.absent_until == never ? absent_nodes_ : 0;
   if (collector_) {
     progress_.reset();
@@ -216,6 +249,16 @@ Transition Attempt::conclude_failure(FailureCollector& collector) {
                             job_.now - node->last_heard >= timing::answer;
     if (ignored_it) job_.members.mark_gone(*node);
   }
+  const std::optional<int> culprit = verdict.causes.front().rank;
+  if (!nodes_.front()->join.terms.post_mortem || !culprit || is_last_)
+    return restart_or_end(std::move(verdict));
+  post_mortem_ = {std::move(verdict), job_.now + timing::debugging_lease};
+  job_.announce(job_event::Debugging{
+      .state = job_event::Debugging::State::wanted, .rank = *culprit, .is_post_mortem = true});
+  return std::nullopt;
+}
+
+Transition Attempt::restart_or_end(Verdict verdict) {
   if (!job_.may_restart() || is_last_) return EndJob{std::move(verdict)};
 
   Recovery::Decision decision = job_.recovery.after_failure(
@@ -259,6 +302,7 @@ Verdict Attempt::measured(Verdict verdict) const {
 
 void Attempt::end(EndAttempt ending) {
   protocol::Restart& order = ending.order;
+  job_.time_account.note(job_.now - job_.started_at, job_event::AttemptEnded{});
   order.run = job_.run;
   order.attempt = job_.attempt;
   order.restarts = job_.recovery.restarts();
@@ -308,6 +352,7 @@ void Attempt::resume(Member& member, protocol::Assignment held) {
   job_.reassess(member);
   nodes_[member.assignment.node_rank] = &member;
   progress_.reset();
+  history_.add_keeper(member);
   send_status(member);
   if (--absent_nodes_ == 0) job_.absent_until = std::max(job_.now, job_.pause_until);
   job_.check_by(job_.now);

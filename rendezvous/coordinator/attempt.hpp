@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "rendezvous/coordinator/failure_collector.hpp"
+#include "rendezvous/coordinator/history_feed.hpp"
 #include "rendezvous/coordinator/job_state.hpp"
 #include "rendezvous/coordinator/key_value_store.hpp"
 #include "rendezvous/coordinator/progress_monitor.hpp"
@@ -32,6 +33,9 @@ class Attempt {
   void on_stop(const StopRequest& request);
   void on_abort(Cause cause);
 
+  // Passes a viewer's request on to the nodes that it concerns, and returns their number.
+  int pass_on(const inspection::Ask& ask);
+
   // Whether this returning node's place is empty.
   bool awaits(const protocol::Assignment& held) const;
   void resume(Member& member, protocol::Assignment held);
@@ -48,6 +52,13 @@ class Attempt {
   bool has_failed() const { return collector_.has_value(); }
 
  private:
+  // The verdict waits while someone looks at the rank that it names.
+  struct PostMortem {
+    Verdict verdict;
+    TimePoint until;
+  };
+
+  void on_event(const Member& member, JobEvent& event);
   void on_ready(Member& member);
   void on_finished(Member& member, protocol::Finished finished);
   void on_evidence(int node_rank, protocol::Evidence evidence);
@@ -55,6 +66,7 @@ class Attempt {
   FailureCollector& collect_failure(bool settle = false);
   protocol::Gather gather_message(const FailureCollector& collector) const;
   Transition conclude_failure(FailureCollector& collector);
+  Transition restart_or_end(Verdict verdict);
   Transition conclude_success();
   Transition grow_if_due();
   Verdict measured(Verdict verdict) const;
@@ -71,6 +83,8 @@ class Attempt {
   KeyValueStore store_;
   SoftwareList software_;
   ProgressMonitor progress_{job_, nodes_};
+  HistoryFeed history_{job_};
+  std::optional<PostMortem> post_mortem_;
   std::optional<FailureCollector> collector_;  // after a failure
   bool is_settling_ = false;  // nodes let ranks that are about to fail do so before they answer
   bool is_last_ = false;      // a stop or an abort has come

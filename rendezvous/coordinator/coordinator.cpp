@@ -114,6 +114,11 @@ void Coordinator::on_message(Member& member, protocol::Envelope& envelope) {
               job_->send(member, protocol::ShutdownFailures{});
             }
           },
+          [&](inspection::Ask& ask) { on_ask(member, ask); },
+          [&](inspection::Tell& tell) {
+            if (const Member* const asker = job_->members.find(tell.viewer.link))
+              job_->send(*asker, std::move(tell));
+          },
           [&](protocol::Abort& abort) { on_abort(std::move(abort.cause)); },
           [&](const protocol::Cleared& cleared) { on_cleared(member, cleared, envelope.attempt); },
           [&](const auto&) {
@@ -147,6 +152,17 @@ void Coordinator::on_abort(Cause cause) {
 void Coordinator::on_relay(const Member& member, int signal) {
   if (!has_started() || (signal != SIGUSR1 && signal != SIGUSR2 && signal != SIGKILL)) return;
   if (relay_.is_new(signal, member.arrival, job_->now)) job_->broadcast(protocol::Relay{signal});
+}
+
+// A debugger runs any code, so only a node that has proved its user may reach one.
+void Coordinator::on_ask(const Member& member, inspection::Ask& ask) {
+  ask.viewer.link = member.link.value_or(0);
+  const bool types = std::holds_alternative<inspection::Keys>(ask.request);
+  const bool debugs = types || std::holds_alternative<inspection::Attach>(ask.request);
+  auto* const attempt = job_->in<Attempt>();
+  const bool is_allowed = attempt != nullptr && (!debugs || member.identity.is_proven);
+  const int nodes = is_allowed ? attempt->pass_on(ask) : 0;
+  if (!types) job_->send(member, inspection::Tell{ask.viewer, inspection::Expect{nodes}});
 }
 
 void Coordinator::on_cleared(Member& member, const protocol::Cleared& cleared, int of_attempt) {

@@ -53,6 +53,7 @@ class Coordinator {
   void on_stop(const Member& member, int signal);
   void on_abort(Cause cause);
   void on_relay(const Member& member, int signal);
+  void on_ask(const Member& member, inspection::Ask& ask);
   void on_cleared(Member& member, const protocol::Cleared& cleared, int of_attempt);
 
   void check_deadlines();

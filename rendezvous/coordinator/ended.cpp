@@ -11,6 +11,8 @@ namespace ddprun::coordinator {
 Ended::Ended(JobState& job, Verdict verdict) : job_(job), verdict_(std::move(verdict)) {
   if (job.has_started()) {
     verdict_.elapsed = job.now - job.started_at;
+    verdict_.started_at = job.wall_clock_at(job.started_at);
+    verdict_.lost = job.time_account.lost(verdict_.elapsed);
     verdict_.nodes = job.node_count;
     verdict_.ranks = job.world_size;
     verdict_.attempts = job.attempt + 1;

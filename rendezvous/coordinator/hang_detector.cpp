@@ -17,6 +17,15 @@ namespace {
 // A stack report that the user asked for shows waits this long, even below the stall threshold.
 constexpr Duration stack_report_threshold = 2s;
 
+constexpr int most_repeated_surveys = 3;
+
+bool has_answer_that_is_not_in(const std::vector<NodeEvidence>& earlier,
+                               const std::vector<NodeEvidence>& later) {
+  return !std::ranges::equal(earlier, later, [](const NodeEvidence& then, const NodeEvidence& now) {
+    return then.snapshots || !now.snapshots;
+  });
+}
+
 void shorten(std::optional<Duration>& limit, const std::optional<Duration>& other) {
   if (other) limit = std::min(limit.value_or(*other), *other);
 }
@@ -84,6 +93,9 @@ void HangDetector::close_round(TimePoint now) {
   is_surveying_ = false;
   awaited_.clear();
   std::optional<std::vector<NodeEvidence>> earlier = std::exchange(unconfirmed_, std::nullopt);
+  // A node that only missed a survey, as when its connection was reset, is not to be blamed for it.
+  if (earlier && has_answer_that_is_not_in(*earlier, nodes_) && ++repeats_ <= most_repeated_surveys)
+    earlier.reset();
   const bool is_confirmed = earlier && find_stall(JobSnapshot(nodes_), threshold());
   if (is_confirmed) nodes_ = std::move(*earlier);
   const JobSnapshot job(nodes_);
@@ -117,11 +129,12 @@ void HangDetector::close_round(TimePoint now) {
     survey_all(now);
     return;
   }
+  repeats_ = 0;
   if (stall && ends_job(*stall)) {
     Cause cause = stall->cause();
     cause.headline +=
         fmt::format("; nothing has moved for {} (--stall-timeout)", duration_text(stall->waited));
-    actions_.emplace_back(std::move(cause));
+    actions_.emplace_back(EndJob{std::move(cause), stall->waited});
   } else if (stall && is_due(*stall, now)) {
     report(*stall, now);
   }

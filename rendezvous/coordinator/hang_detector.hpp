@@ -19,8 +19,11 @@ class HangDetector {
     std::vector<int> nodes;  // empty: all
     protocol::Message message;
   };
-  // A cause ends the job.
-  using Action = std::variant<Send, Cause>;
+  struct EndJob {
+    Cause cause;
+    Duration waited{};
+  };
+  using Action = std::variant<Send, EndJob>;
 
   HangDetector(std::vector<NodeEvidence> nodes, const protocol::Timeouts& timeouts);
 
@@ -64,6 +67,7 @@ class HangDetector {
   // Ranks answer at different moments, so a job that moves on meanwhile can show a stall that never
   // was. These snapshots count only if the next survey finds ranks still waiting.
   std::optional<std::vector<NodeEvidence>> unconfirmed_;
+  int repeats_ = 0;  // of surveys that a node missed
   protocol::Timeouts timeouts_;
   std::map<int, std::vector<int>> standing_;  // by node rank
   std::optional<Episode> episode_;

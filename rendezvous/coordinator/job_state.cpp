@@ -14,13 +14,28 @@ void JobState::broadcast(protocol::Message message) {
   actions.emplace_back(std::move(to_all));
 }
 
-void JobState::announce(JobEvent event) { broadcast(protocol::Notice{std::move(event)}); }
+void JobState::announce(JobEvent event) {
+  time_account.note(now - started_at, event);
+  broadcast(protocol::Notice{std::move(event)});
+}
+
+void JobState::record(JobEvent event) {
+  time_account.note(now - started_at, event);
+  Send to_keepers{.message = protocol::Notice{std::move(event)}};
+  for (const std::string& token : keepers) {
+    if (const Member* const member = members.find(token); member != nullptr && member->link)
+      to_keepers.links.push_back(*member->link);
+  }
+  actions.emplace_back(std::move(to_keepers));
+}
 
 void JobState::log_arrivals() {
   for (std::string& line : join_log.take_joins()) log(std::move(line));
 }
 
 Member& JobState::enrol(LinkId link, JoiningNode joiner) {
+  if (members.empty() && !has_started())
+    wall_epoch = joiner.join.wall_clock - now.time_since_epoch() / 1ms;
   Member& member = members.add(std::move(joiner), link, now);
   join_log.add_join(member);
   if (std::optional<std::string> warning = access.admit(member)) log(std::move(*warning));

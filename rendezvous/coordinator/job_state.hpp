@@ -1,12 +1,14 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <utility>
 #include <variant>
 #include <vector>
 
+#include "rendezvous/analysis/time_account.hpp"
 #include "rendezvous/base/time.hpp"
 #include "rendezvous/coordinator/access_control.hpp"
 #include "rendezvous/coordinator/events.hpp"
@@ -25,7 +27,12 @@ struct JobState {
 
   void send(const Member& member, protocol::Message message);
   void broadcast(protocol::Message message);
+  // An event goes to every node, or only to those that keep the job's history.
   void announce(JobEvent event);
+  void record(JobEvent event);
+  std::int64_t wall_clock_at(TimePoint time) const {
+    return wall_epoch + time.time_since_epoch() / 1ms;
+  }
   void close(LinkId link) { actions.emplace_back(Close{link}); }
   void log(std::string text) { actions.emplace_back(Log{std::move(text)}); }
   void log_arrivals();
@@ -62,6 +69,8 @@ struct JobState {
 
   std::string run;  // empty until the first attempt
   TimePoint started_at;
+  std::int64_t wall_epoch = 0;  // the wall clock of the first node, at this server's time zero
+  TimeAccount time_account;
   std::optional<protocol::Peer> server_node;
   Recovery recovery;
   TimePoint absent_until = never;  // how long a new server waits for the job's nodes to come back
@@ -69,6 +78,7 @@ struct JobState {
 
   // Of the latest attempt.
   int attempt = 0;
+  std::vector<std::string> keepers;  // the tokens of the nodes that keep the history
   int node_count = 0;
   int world_size = 0;
   std::vector<std::string> warnings;

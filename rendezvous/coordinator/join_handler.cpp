@@ -139,6 +139,7 @@ void JoinHandler::catch_up(const protocol::Join& join, const protocol::ResumeSta
   constexpr Duration time_to_return = 10s;
   if (job_.is_in<Attempt>()) job_.go(EndAttempt{{.is_late = true}});
   if (!job_.has_started()) {
+    job_.wall_epoch = join.wall_clock - job_.now.time_since_epoch() / 1ms;
     job_.run = join.run;
     job_.recovery = Recovery(join.terms);
     job_.phase.emplace<Recovering>(job_);

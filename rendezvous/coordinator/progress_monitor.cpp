@@ -80,9 +80,17 @@ std::optional<Cause> ProgressMonitor::advance() {
   const auto carry_out = Overloaded{
       [&](HangDetector::Send& order) {
         for (const int node : order.nodes) job_.send(*nodes_[node], order.message);
-        if (order.nodes.empty()) job_.broadcast(std::move(order.message));
+        if (!order.nodes.empty()) return;
+        if (auto* const notice = std::get_if<protocol::Notice>(&order.message)) {
+          job_.announce(std::move(notice->event));
+        } else {
+          job_.broadcast(std::move(order.message));
+        }
       },
-      [&](Cause& cause) { ending = std::move(cause); },
+      [&](HangDetector::EndJob& end) {
+        job_.record(job_event::StoodStill{end.waited});
+        ending = std::move(end.cause);
+      },
   };
   for (HangDetector::Action& action : detector_->step(job_.now)) std::visit(carry_out, action);
   return ending;

@@ -43,9 +43,6 @@ BOOST_DESCRIBE_STRUCT(StoreWait, (), (key, clients, age))
 BOOST_DESCRIBE_STRUCT(NcclLag::Process, (), (address, pid, launched))
 BOOST_DESCRIBE_STRUCT(NcclLag, (), (size, is_mismatch, launched, odd_ones, still_for))
 
-BOOST_DESCRIBE_STRUCT(RankSet::Range, (), (first, last))
-BOOST_DESCRIBE_STRUCT(RankSet, (), (ranges, size))
-
 namespace job_event {
 BOOST_DESCRIBE_STRUCT(AttemptStarted, (),
                       (attempt, node_rank, nodes, world_size, host, ranks, gpus, master, interface,
@@ -62,11 +59,42 @@ BOOST_DESCRIBE_STRUCT(SoftwareDiffers, (), (warning))
 BOOST_DESCRIBE_STRUCT(Stalled, (), (waited, cause, is_reminder))
 BOOST_DESCRIBE_STRUCT(BusyRanks, (), (ranks, waited, cause))
 BOOST_DESCRIBE_STRUCT(MovesAgain, (), (after))
-BOOST_DESCRIBE_STRUCT(Straggler, (), (rank, host, lost, watched, gpu_warning))
+BOOST_DESCRIBE_STRUCT(Straggler, (), (rank, host, lost, watched, gpu_warning, node_rank))
 BOOST_DESCRIBE_STRUCT(BlindSpot, (), (ranks, what))
 BOOST_DESCRIBE_STRUCT(RanksOutlast, (), (finished, running, stacks))
 BOOST_DESCRIBE_STRUCT(ErrorSwallowed, (), (rank, error, others))
+using DebuggingState = Debugging::State;
+BOOST_DESCRIBE_ENUM(DebuggingState, wanted, waiting, attached, resumed, gave_up)
+BOOST_DESCRIBE_STRUCT(Debugging, (),
+                      (state, rank, host, place, is_post_mortem, framework_timeout, patience,
+                       is_reminder))
+BOOST_DESCRIBE_STRUCT(AttemptBegan, (), (attempt, run, job_started_at, at, nodes, ranks, hosts))
+BOOST_DESCRIBE_STRUCT(StoodStill, (), (waited))
+BOOST_DESCRIBE_STRUCT(Usage, (), (step_time, memory, gpu_memory))
+BOOST_DESCRIBE_STRUCT(GpuWarning, (), (node_rank, host, text))
 }  // namespace job_event
+
+namespace inspection {
+BOOST_DESCRIBE_STRUCT(Measure, (), (window))
+BOOST_DESCRIBE_STRUCT(Profile, (), (length))
+BOOST_DESCRIBE_STRUCT(Attach, (), (rows, columns))
+BOOST_DESCRIBE_STRUCT(Keys, (), (bytes))
+BOOST_DESCRIBE_STRUCT(Expect, (), (nodes))
+BOOST_DESCRIBE_STRUCT(RankFigures, (),
+                      (rank, host, is_alive, is_in_debugger, step_time, counts_collectives,
+                       waiting_percent, doing, cpu_percent, memory, gpu_percent, gpu_memory))
+BOOST_DESCRIBE_STRUCT(Figures, (), (ranks))
+BOOST_DESCRIBE_STRUCT(Slice, (), (function, from, length))
+BOOST_DESCRIBE_STRUCT(Function, (), (name, is_collective))
+BOOST_DESCRIBE_STRUCT(Place, (), (name, time))
+BOOST_DESCRIBE_STRUCT(Track, (), (rank, name, functions, slices, places))
+BOOST_DESCRIBE_STRUCT(Attached, (), (host))
+BOOST_DESCRIBE_STRUCT(Screen, (), (bytes))
+BOOST_DESCRIBE_STRUCT(Done, (), (problem))
+BOOST_DESCRIBE_STRUCT(Viewer, (), (link, caller))
+BOOST_DESCRIBE_STRUCT(Ask, (), (viewer, rank, request))
+BOOST_DESCRIBE_STRUCT(Tell, (), (viewer, answer))
+}  // namespace inspection
 
 namespace protocol {
 
@@ -76,11 +104,11 @@ BOOST_DESCRIBE_STRUCT(Proofs, (), (of_home, of_munge))
 BOOST_DESCRIBE_STRUCT(Software, (), (name, version))
 BOOST_DESCRIBE_STRUCT(Contact, (),
                       (dialed_address, advertised_address, addresses, store_port, probe_port))
-BOOST_DESCRIBE_STRUCT(JobTerms, (), (nodes, program, policy, timeouts))
+BOOST_DESCRIBE_STRUCT(JobTerms, (), (nodes, program, policy, timeouts, post_mortem))
 BOOST_DESCRIBE_STRUCT(Join, (),
                       (token, id, store_secret, proofs, host, contact, terms, node_rank,
-                       node_rank_is_hint, workers, gpus, role, console_rank, waited, hosts_server,
-                       seeking_rival, is_searching, fault, run, resume_state, unfit))
+                       node_rank_is_hint, workers, gpus, role, console_rank, wall_clock, waited,
+                       hosts_server, seeking_rival, is_searching, fault, run, resume_state, unfit))
 BOOST_DESCRIBE_STRUCT(RestartPolicy, (), (max_restarts, fatal_codes))
 BOOST_DESCRIBE_STRUCT(ResumeState, (),
                       (attempt, is_over, restarts, running_for, attempt_for, held, earlier))
@@ -117,7 +145,14 @@ BOOST_DESCRIBE_ENUM(Blame, unknown, own_fault, lost_peer, timed_out, mismatch)
 BOOST_DESCRIBE_STRUCT(Hello, (),
                       (rank, pid, answers_questions, tells_progress, stack_signal, in_background,
                        stdin_pipe))
-BOOST_DESCRIBE_STRUCT(Pulse, (), (moves, may_be_waiting, is_waiting, waited, polls_lock, thread))
+BOOST_DESCRIBE_STRUCT(Pulse, (),
+                      (moves, may_be_waiting, is_waiting, waited, polls_lock, thread, step_time,
+                       collectives, doing))
+BOOST_DESCRIBE_STRUCT(RecentCollectives::Call, (), (name, age))
+BOOST_DESCRIBE_STRUCT(RecentCollectives, (), (calls))
+BOOST_DESCRIBE_STRUCT(Breakpoint, (),
+                      (rank, pid, place, is_post_mortem, takes_interrupt, framework_timeout))
+BOOST_DESCRIBE_STRUCT(Terminal, (), (path))
 BOOST_DESCRIBE_STRUCT(Conclusion, (), (text, failure))
 BOOST_DESCRIBE_STRUCT(WorkerError, (),
                       (summary, lines, earlier, blame, exit_code, advice, is_exit, is_on_stderr,
@@ -161,10 +196,13 @@ constexpr auto message_types = std::to_array<std::string_view>({"join",
                                                                 "console_lead",
                                                                 "shutdown_failures",
                                                                 "software",
-                                                                "missing_output"});
+                                                                "missing_output",
+                                                                "ask",
+                                                                "tell"});
 constexpr auto worker_message_types = std::to_array<std::string_view>(
     {"hello", "failing", "leaving", "question", "answer", "lookup", "posting", "poll", "pulse",
-     "look", "position", "conclusion", "early_position", "software"});
+     "look", "position", "conclusion", "early_position", "software", "first_step", "recall",
+     "recent_collectives", "breakpoint", "terminal"});
 static_assert(message_types.size() == std::variant_size_v<Message>);
 static_assert(worker_message_types.size() == std::variant_size_v<WorkerMessage>);
 

@@ -3,6 +3,8 @@
 // What happens to a job, as facts. The server sends most of them to every node, and a node adds the
 // first two. launcher/render/event_text.cpp puts them into words.
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -97,6 +99,7 @@ struct Straggler {
   Duration lost{};  // to the other ranks
   Duration watched{};
   std::string gpu_warning;
+  int node_rank = 0;
 };
 
 // A source of evidence that should be there is not.
@@ -118,6 +121,55 @@ struct ErrorSwallowed {
   RankSet others;  // that printed errors too
 };
 
+// A rank that has stopped in Python's debugger. Its node repeats this for as long as it lasts.
+struct Debugging {
+  // `wanted` is the server's request for a post-mortem.
+  enum class State { wanted, waiting, attached, resumed, gave_up };
+
+  State state = State::waiting;
+  int rank = 0;
+  std::string host;
+  std::string place;
+  bool is_post_mortem = false;
+  std::optional<Duration> framework_timeout;  // after which ranks that wait for it give up
+  Duration patience{};                        // for someone to attach
+  bool is_reminder = false;
+
+  bool holds_job() const { return state < State::resumed; }
+};
+
+// The rest are for the job's history, and are not printed.
+
+struct AttemptBegan {
+  int attempt = 0;
+  std::string run;
+  std::int64_t job_started_at = 0;  // as in Verdict
+  Duration at{};                    // since then
+  int nodes = 0;
+  int ranks = 0;
+  std::vector<std::string> hosts;  // by node rank; as many as fit a frame
+};
+
+struct FirstStep {};
+
+// The attempt is about to end for a wait that has lasted this long.
+struct StoodStill {
+  Duration waited{};
+};
+
+// Each figure is the largest of any rank.
+struct Usage {
+  std::optional<Duration> step_time;
+  std::uint64_t memory = 0;
+  std::uint64_t gpu_memory = 0;
+};
+
+struct GpuWarning {
+  int node_rank = 0;
+  std::string host;
+  std::string text;
+};
+
 }  // namespace job_event
 
 using JobEvent =
@@ -126,6 +178,8 @@ using JobEvent =
                  job_event::NodeSetAside, job_event::NodesAbsent, job_event::NodeRankRepeated,
                  job_event::SoftwareDiffers, job_event::Stalled, job_event::BusyRanks,
                  job_event::MovesAgain, job_event::Straggler, job_event::BlindSpot,
-                 job_event::RanksOutlast, job_event::ErrorSwallowed>;
+                 job_event::RanksOutlast, job_event::ErrorSwallowed, job_event::Debugging,
+                 job_event::AttemptBegan, job_event::FirstStep, job_event::StoodStill,
+                 job_event::Usage, job_event::GpuWarning>;
 
 }  // namespace ddprun

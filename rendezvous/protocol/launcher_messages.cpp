@@ -1,17 +1,21 @@
 #include "rendezvous/protocol/launcher_messages.hpp"
 
 #include <array>
+#include <utility>
 
 #include <fmt/core.h>
 
+#include "rendezvous/protocol/codec.hpp"
 #include "rendezvous/protocol/launcher_wire.hpp"
 
 namespace ddprun::launcher_link {
 namespace {
 
 constexpr auto types = std::to_array<std::string_view>(
-    {"heartbeat", "order", "signal", "input", "abort", "display", "server", "wants_input", "ended",
-     "output", "started", "query", "node_status", "hold", "missing_output"});
+    {"heartbeat",   "order",       "signal",         "input",  "abort",   "display",
+     "server",      "wants_input", "ended",          "output", "started", "query",
+     "node_status", "hold",        "missing_output", "paused", "relayed", "sync",
+     "archive",     "serve",       "wants_files",    "synced"});
 static_assert(types.size() == std::variant_size_v<Message>);
 
 // Output is bulky and need not be UTF-8, so its payload is not JSON but: "1" for stdout or "2" for
@@ -27,6 +31,13 @@ Output decode_output(std::string_view payload) {
 }
 
 }  // namespace
+
+Relayed Relayed::of(protocol::Message message) {
+  return {protocol::encode(protocol::Envelope{.message = std::move(message)})
+              .substr(protocol::frame("").size())};
+}
+
+protocol::Message Relayed::open() const { return protocol::decode_envelope(payload).message; }
 
 std::string encode_output(StandardStream stream, int source, std::string_view label,
                           std::string_view text) {

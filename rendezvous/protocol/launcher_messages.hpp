@@ -12,6 +12,7 @@
 #include "rendezvous/base/text.hpp"
 #include "rendezvous/protocol/display.hpp"
 #include "rendezvous/protocol/framing.hpp"
+#include "rendezvous/protocol/messages.hpp"
 #include "rendezvous/protocol/verdict.hpp"
 
 namespace ddprun::launcher_link {
@@ -39,6 +40,7 @@ struct Server {
 
 struct Order {
   Bytes directory;
+  Bytes called_from;  // the folder of the launcher's ddprun, whose Python is the default
   std::vector<GivenSetting> settings;
   std::vector<Bytes> program;
   std::vector<Bytes> environment;  // NAME=VALUE
@@ -47,6 +49,29 @@ struct Order {
   std::optional<Server> server;  // absent for node 0, which answers with its own
   std::string reached_at;        // the node's address as the launcher reaches it, if known
   Display display;
+};
+
+struct SyncedFile {
+  Bytes path;         // relative
+  std::string stamp;  // differs whenever the file does
+};
+
+// Comes before the order, for --sync. Answered by WantsFiles if any are missing, and then by
+// Synced.
+struct Sync {
+  std::string project;  // a folder's name, the same for every launch from one directory
+  std::string job;      // likewise, for this launch
+  std::vector<SyncedFile> files;
+};
+
+// A part of the tar archive that WantsFiles asked for; empty at the end.
+struct Archive {
+  Bytes bytes;
+};
+
+// Comes instead of an order. After a Heartbeat in reply, the link speaks as to a daemon.
+struct Serve {
+  int slot = 0;  // tells apart the nodes of a job that are on one host
 };
 
 struct Signal {
@@ -66,6 +91,7 @@ struct Hold {
 struct Abort {
   Cause cause;
   bool unless_started = false;
+  bool spares_stay = false;  // a spare counts as started
 };
 
 struct Query {  // answered by NodeStatus
@@ -75,10 +101,20 @@ struct Query {  // answered by NodeStatus
 // From the agent.
 
 struct Started {
-  int world_size = 0;
+  int world_size = 0;  // zero from a spare, which has only joined
 };
 
 struct WantsInput {};
+
+struct WantsFiles {
+  std::vector<int> indices;
+};
+
+struct Synced {
+  std::string folder;
+  int inherited = 0;  // files that earlier jobs wrote
+  std::string problem;
+};
 
 struct RankStatus {
   int rank = 0;
@@ -117,8 +153,27 @@ struct Ended {
   bool is_shared = false;  // the verdict came from the server, so every node has it
 };
 
+// A rank of this node has stopped in the debugger.
+struct Paused {
+  int rank = 0;
+  std::string run;
+};
+
+// In both directions.
+
+// A message of the rendezvous protocol: a job's event, or an inspection's request or answer. No job
+// log holds one.
+struct Relayed {
+  static Relayed of(protocol::Message message);
+  // Throws ProtocolError.
+  protocol::Message open() const;
+
+  std::string payload;
+};
+
 using Message = std::variant<Heartbeat, Order, Signal, Input, Abort, Display, Server, WantsInput,
-                             Ended, Output, Started, Query, NodeStatus, Hold, MissingOutput>;
+                             Ended, Output, Started, Query, NodeStatus, Hold, MissingOutput, Paused,
+                             Relayed, Sync, Archive, Serve, WantsFiles, Synced>;
 
 // Returns a whole frame.
 std::string encode(const Message& message);

@@ -18,19 +18,27 @@ BOOST_DESCRIBE_ENUM(NodeState, starting, running, ending, restarting, spare, not
 BOOST_DESCRIBE_STRUCT(GivenSetting, (), (flag, value, source))
 BOOST_DESCRIBE_STRUCT(Server, (), (port, addresses))
 BOOST_DESCRIBE_STRUCT(Order, (),
-                      (directory, settings, program, environment, secret, on_one_machine, server,
-                       reached_at, display))
+                      (directory, called_from, settings, program, environment, secret,
+                       on_one_machine, server, reached_at, display))
 BOOST_DESCRIBE_STRUCT(Started, (), (world_size))
 BOOST_DESCRIBE_STRUCT(Signal, (), (signal))
 BOOST_DESCRIBE_STRUCT(Input, (), (bytes))
 BOOST_DESCRIBE_STRUCT(Hold, (), (is_held))
-BOOST_DESCRIBE_STRUCT(Abort, (), (cause, unless_started))
+BOOST_DESCRIBE_STRUCT(Abort, (), (cause, unless_started, spares_stay))
 BOOST_DESCRIBE_STRUCT(Ended, (), (verdict, is_shared))
 BOOST_DESCRIBE_STRUCT(Output, (), (stream, source, label, text))
 BOOST_DESCRIBE_STRUCT(RankStatus, (), (rank, gpu, pid, state, last_output))
 BOOST_DESCRIBE_STRUCT(NodeStatus, (),
                       (job_id, run, host, node_rank, nodes, world_size, state, command, began,
                        ranks, picture))
+BOOST_DESCRIBE_STRUCT(SyncedFile, (), (path, stamp))
+BOOST_DESCRIBE_STRUCT(Sync, (), (project, job, files))
+BOOST_DESCRIBE_STRUCT(Archive, (), (bytes))
+BOOST_DESCRIBE_STRUCT(Serve, (), (slot))
+BOOST_DESCRIBE_STRUCT(WantsFiles, (), (indices))
+BOOST_DESCRIBE_STRUCT(Synced, (), (folder, inherited, problem))
+BOOST_DESCRIBE_STRUCT(Paused, (), (rank, run))
+BOOST_DESCRIBE_STRUCT(Relayed, (), (payload))
 BOOST_DESCRIBE_STRUCT(Query, (), (wants_picture))
 
 }  // namespace launcher_link

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "rendezvous/base/time.hpp"
+#include "rendezvous/protocol/inspection.hpp"
 #include "rendezvous/protocol/job_events.hpp"
 #include "rendezvous/protocol/rank_snapshot.hpp"
 #include "rendezvous/protocol/verdict.hpp"
@@ -22,6 +23,8 @@ inline constexpr const char* no_job_id = "none";
 inline constexpr int max_nodes = 1'000'000;
 inline constexpr int max_workers_per_node = 1024;
 inline constexpr std::size_t max_job_id_bytes = 256;
+// This many nodes keep a job's history, so that it outlasts the loss of some.
+inline constexpr int history_keepers = 8;
 inline constexpr std::size_t max_addresses = 32;
 inline constexpr std::size_t max_posting_key_bytes = 256;
 inline constexpr std::size_t max_posting_hex_bytes = std::size_t{512} << 10;
@@ -126,6 +129,7 @@ struct JobTerms {
   std::string program;  // a digest of its command
   RestartPolicy policy;
   Timeouts timeouts;
+  bool post_mortem = false;  // --pdb
 
   bool may_restart() const { return protocol::may_restart(nodes, policy); }
 };
@@ -149,7 +153,8 @@ struct Join {
   std::optional<int> console_rank;  // its place among nodes whose output is merged
 
   // How far it has come.
-  Duration waited{};  // how much of the join timeout has been used
+  std::int64_t wall_clock = 0;  // as it was sent, in milliseconds since 1970
+  Duration waited{};            // how much of the join timeout has been used
   bool hosts_server = false;
   bool seeking_rival = false;  // a node 0 that asks whether the endpoint leads to itself
   bool is_searching = false;   // the agent is trying several ports, so a wrong job id is no error
@@ -302,14 +307,16 @@ struct Relay {
   int signal = 0;
 };
 
-using Message =
-    std::variant<Join, Alarm, Evidence, Fault, Finished, Stop, Lookup, Bye, Waiting, Assignment,
-                 Gather, Notice, Verdict, Heartbeat, Posting, Relay, Ready, Start, Standstill,
-                 NodeSnapshot, Pace, WantsStacks, Survey, StackReport, Abort, Cleared, Restart,
-                 ConsoleLead, ShutdownFailures, Software, MissingOutput>;
+using Message = std::variant<Join, Alarm, Evidence, Fault, Finished, Stop, Lookup, Bye, Waiting,
+                             Assignment, Gather, Notice, Verdict, Heartbeat, Posting, Relay, Ready,
+                             Start, Standstill, NodeSnapshot, Pace, WantsStacks, Survey,
+                             StackReport, Abort, Cleared, Restart, ConsoleLead, ShutdownFailures,
+                             Software, MissingOutput, inspection::Ask, inspection::Tell>;
 
 // Whether a healthy job sends it again and again.
 inline bool is_routine(const Message& message) {
+  if (const auto* const notice = std::get_if<Notice>(&message))
+    return std::holds_alternative<job_event::Usage>(notice->event);
   return std::holds_alternative<Heartbeat>(message) || std::holds_alternative<Pace>(message);
 }
 

@@ -41,6 +41,9 @@ inline constexpr Duration debugger = 3s;
 inline constexpr Duration survey = position + answer;
 inline constexpr Duration picture = 4 * survey + debugger;
 
+// How long a node's word that a rank is in the debugger holds, unless it is repeated.
+inline constexpr Duration debugging_lease = 15s;
+
 inline Duration progress_poll(Duration stall_threshold) {
   return std::clamp<Duration>(stall_threshold / 30, 50ms, 2s);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -103,6 +104,8 @@ struct Verdict {
   std::string why_final;              // for a job that might have been restarted
   std::vector<std::string> warnings;  // how the nodes' software differs
   std::vector<MissingOutput> missing;
+  std::int64_t started_at = 0;  // in milliseconds since 1970; zero if it never started
+  Duration lost{};              // to stalls and recovery
 
   // Whether something reached none of the places that the user asked for.
   bool lost_output() const {

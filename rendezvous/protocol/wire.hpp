@@ -14,6 +14,7 @@
 #include <boost/mp11.hpp>
 #include <nlohmann/json.hpp>
 
+#include "rendezvous/base/rank_set.hpp"
 #include "rendezvous/base/text.hpp"
 #include "rendezvous/protocol/codec.hpp"
 #include "rendezvous/protocol/read_count.hpp"
@@ -26,12 +27,14 @@ BOOST_DESCRIBE_STRUCT(Cause, (),
                       (kind, exit_code, rank, node_rank, host, ranks, headline, summary, evidence,
                        advice, is_hardware))
 BOOST_DESCRIBE_STRUCT(PastAttempt, (), (number, elapsed, nodes, ranks, cause))
+BOOST_DESCRIBE_STRUCT(RankSet::Range, (), (first, last))
+BOOST_DESCRIBE_STRUCT(RankSet, (), (ranges, size))
 using OutputCopy = MissingOutput::Copy;
 BOOST_DESCRIBE_ENUM(OutputCopy, none, on_console, in_logs)
 BOOST_DESCRIBE_STRUCT(MissingOutput, (), (host, place, why, copy))
 BOOST_DESCRIBE_STRUCT(Verdict, (),
                       (causes, consequences, elapsed, nodes, ranks, attempts, earlier, why_final,
-                       warnings, missing))
+                       warnings, missing, started_at, lost))
 
 namespace protocol::wire {
 

@@ -69,6 +69,39 @@ struct Pulse {
   std::optional<Duration> waited;  // total time spent waiting
   bool polls_lock = false;         // so what it prints meanwhile is no sign of work
   int thread = 0;                  // the answering thread, whose work is not the program's
+
+  std::optional<Duration> step_time;  // of its latest steps
+  std::int64_t collectives = 0;       // that it has entered
+  std::string doing;                  // its phase or collective
+};
+
+struct FirstStep {};
+
+// From the agent, for a profile. Answered by RecentCollectives.
+struct Recall {};
+
+struct RecentCollectives {
+  struct Call {
+    std::string name;
+    Duration age{};
+  };
+
+  std::vector<Call> calls;
+};
+
+// Comes instead of Hello, on a connection of its own that stays open until the program goes on.
+// Answered by Terminal, once someone has attached.
+struct Breakpoint {
+  int rank = 0;
+  int pid = 0;
+  std::string place;
+  bool is_post_mortem = false;
+  bool takes_interrupt = false;  // it is the main thread, which SIGINT reaches
+  std::optional<Duration> framework_timeout;
+};
+
+struct Terminal {
+  std::string path;  // empty: nobody came, so go on
 };
 
 // From the agent, on a suspected stall. Position answers it, and also follows a timeout unasked.
@@ -87,6 +120,7 @@ struct Conclusion {
 };
 
 using WorkerMessage = std::variant<Hello, Failing, Leaving, Question, Answer, Lookup, Posting, Poll,
-                                   Pulse, Look, Position, Conclusion, EarlyPosition, Software>;
+                                   Pulse, Look, Position, Conclusion, EarlyPosition, Software,
+                                   FirstStep, Recall, RecentCollectives, Breakpoint, Terminal>;
 
 }  // namespace ddprun::protocol

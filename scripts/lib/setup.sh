@@ -24,7 +24,7 @@ as_root() {
   elif command -v sudo >/dev/null; then
     sudo "$@"
   else
-    die "that needs root, and there is no sudo; ask an administrator, or see 'Without root' in the README"
+    die "that needs root, and there is no sudo; ask an administrator, or see 'Without root' in docs/building.md"
   fi
 }
 
@@ -64,7 +64,7 @@ boost_package() {
   elif apt-cache show libboost1.81-dev >/dev/null 2>&1; then
     echo libboost1.81-dev
   else
-    die "this release has no Boost 1.81; use Debian 12, Ubuntu 24.04 or later, or see 'Without root' in the README"
+    die "this release has no Boost 1.81; use Debian 12, Ubuntu 24.04 or later, or see 'Without root' in docs/building.md"
   fi
 }
 

@@ -2,8 +2,12 @@
 
 #include <boost/mp11.hpp>
 
+#include "agent/inspect/samples.hpp"
 #include "fuzz/targets.hpp"
 #include "launcher/daemon/messages.hpp"
+#include "launcher/render/history_summary.hpp"
+#include "launcher/render/timeline_page.hpp"
+#include "rendezvous/base/text.hpp"
 #include "rendezvous/protocol/codec.hpp"
 
 namespace ddprun::fuzz {
@@ -53,6 +57,24 @@ bool read_record(std::string_view input) {
   return true;
 }
 
+bool read_history(std::string_view input) {
+  const std::optional<JobHistory> history = parse_history(input);
+  if (!history) return false;
+  const std::string again = history_text(*history);
+  require(history_text(parse_history(again).value_or(JobHistory())) == again,
+          "a history is kept whole");
+  require(!contains(timeline_page(*history, "job", 1h, false), "<script"), "text stays text");
+  history_summary(*history, 1h, false);
+  return true;
+}
+
+bool read_samples(std::string_view input) {
+  const SampledThreads threads = read_py_spy_trace(input, 1, 1s);
+  for (const auto& [name, thread] : threads)
+    require(track_of(thread, 2).slices.size() <= 2, "a track is bounded");
+  return !threads.empty();
+}
+
 template <class Message>
 bool reads_as(std::string_view input) {
   return unless_refused<ProtocolError>([&] { return check::decode<Message>(input); }).has_value();
@@ -92,6 +114,20 @@ Targets message_targets() {
           "daemon_messages",
           [](const service::Message& each) { return payload_of(service::encode(each)); },
           service::decode, {service::Start{.order = order}, service::Job{record}}),
+      {"job_history",
+       {history_text({.command = "<script>",
+                      .hosts = {"a"},
+                      .attempts = {{.hosts = RankSet::of({0}), .cause = Cause{}, .culprit = 0}},
+                      .notes = {{.host = 0}},
+                      .samples = {{.step_time = 1s}},
+                      .time = {{{}}},
+                      .verdict = verdict})},
+       read_history},
+      {"py_spy_trace",
+       {R"json([{"name":"thread (1)","ph":"B","pid":1,"tid":1,"ts":5,"args":{"filename":""}},
+           {"name":"f","ph":"B","pid":1,"tid":1,"ts":5,"args":{"filename":"a.py"}},
+           {"name":"f","ph":"E","pid":1,"tid":1,"ts":9,"args":{"filename":"a.py"}}])json"},
+       read_samples},
       {"job_record", {service::record_text(record)}, read_record},
       {"check_messages",
        {check::encode(check::Profile{}), check::encode(check::Order{.doors = {{}}, .teams = {{}}}),

@@ -79,19 +79,21 @@ def can_have_cgroups():
 
 
 class Cluster(Network):
-    def __init__(self, directory, has_cgroups):
+    def __init__(self, directory, has_cgroups, nodes=NODES):
+        """With another number of nodes, it has no Slurm."""
         super().__init__(directory, as_root=True)
         self.has_cgroups = has_cgroups
         self._cgroups = []
         self._servers_by_log = {}
         directory.chmod(0o711)  # every user needs munge's socket
         self._lay_out_files()
-        self.login, *self.nodes = self.add("login", *(f"node{n + 1}" for n in range(NODES)))
+        self.login, *self.nodes = self.add("login", *(f"node{n + 1}" for n in range(nodes)))
         for host in self.hosts:
             host.know_names(*(f"{each.ip_address} {each.name}" for each in self.hosts))
             host.run("sh", "-c", "mount -t tmpfs -o mode=755 tmpfs /run && mkdir /run/sshd")
         self._start_sshd()
-        self._start_slurm()
+        if nodes == NODES:
+            self._start_slurm()
 
     def _lay_out_files(self):
         etc = self.directory / "etc"

@@ -4,6 +4,7 @@ They can reach nothing else. By default they live in a user namespace and need n
 servers that need the real root, they live in a pid namespace instead, which ends with its holder.
 """
 
+import contextlib
 import subprocess
 
 from harness.paths import NFT
@@ -127,3 +128,12 @@ class Network(Namespace):
         for host in self.hosts:
             host.close()
         super().close()
+
+
+@contextlib.contextmanager
+def hidden(host, directory):
+    host.run("mount", "-t", "tmpfs", "tmpfs", directory)
+    try:
+        yield
+    finally:
+        host.run("umount", "--lazy", directory)

@@ -221,6 +221,7 @@ class Launcher:
     def __init__(self, directory):
         self.directory = directory
         self.nodes = []
+        self.prefix = []
         self.marker = uuid.uuid4().hex
         # Short, because workers put Unix sockets there.
         self.scratch = Path(tempfile.mkdtemp())
@@ -248,7 +249,8 @@ class Launcher:
         merged = self.environment | (env or {})
         environment = {key: str(value) for key, value in merged.items() if value is not None}
         options = {"cwd": self.directory, "env": environment} | popen_options
-        self.nodes.append(Node([str(word) for word in command], report_file, **options))
+        words = [str(word) for word in (*self.prefix, *command)]
+        self.nodes.append(Node(words, report_file, **options))
         return self.nodes[-1]
 
     def start(self, *arguments, prefix=(), subcommand="", **options):

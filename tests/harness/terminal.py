@@ -4,11 +4,13 @@ import shlex
 import subprocess
 import uuid
 
-from harness.processes import wait_until
+from harness.processes import wait_for_exit, wait_until
 
 
 class Terminal:
-    def __init__(self, launcher, command, columns=100):
+    def __init__(self, launcher, command, columns=100, is_alone=True):
+        """Unless it `is_alone`, other processes of the test run on when it has closed."""
+        self._is_alone = is_alone
         self._tmux = [
             "tmux",
             "-u",
@@ -30,9 +32,12 @@ class Terminal:
         return self
 
     def __exit__(self, *_):
+        pane = int(self.tmux("display-message", "-p", "#{pane_pid}"))
         self._server.process.terminate()
         self._server.wait()
-        wait_until(lambda: not self._launcher.survivors(), "the pane's processes to end")
+        wait_for_exit(pane)
+        if self._is_alone:
+            wait_until(lambda: not self._launcher.survivors(), "the pane's processes to end")
 
     def tmux(self, *words):
         return subprocess.check_output([*self._tmux, *map(str, words)], text=True)
@@ -40,9 +45,17 @@ class Terminal:
     def lines(self, colours=False):
         return self.tmux("capture-pane", "-p", *["-e"] * colours).rstrip().splitlines()
 
-    def wait_for(self, text):
+    def text(self):
+        """With what has scrolled away, and with wrapped lines joined."""
+        lines = self.tmux("capture-pane", "-p", "-J", "-S", "-").rstrip().splitlines()
+        return "\n".join(map(str.rstrip, lines))
+
+    def wait_for(self, text, count=1):
+        self.wait_until(lambda shown: shown.count(text) >= count, repr(text))
+
+    def wait_until(self, condition, what):
         try:
-            wait_until(lambda: text in "\n".join(self.lines()), repr(text))
+            wait_until(lambda: condition(self.text()), what)
         except AssertionError as error:
             raise AssertionError("\n".join([str(error), *self.lines()])) from None
 

@@ -75,6 +75,14 @@ def network(tmp_path):
 
 
 @pytest.fixture
+def alone(ddprun, network):
+    """Runs all commands on a test host, where other tests' jobs cannot be taken for `last`."""
+    (host,) = network.add("gpu01")
+    ddprun.prefix = host.enter
+    return host
+
+
+@pytest.fixture
 def lab(ddprun):
     servers = Lab(ddprun)
     yield servers

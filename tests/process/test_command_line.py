@@ -190,3 +190,9 @@ def test_a_file_that_is_not_utf_8_is_named(ddprun, tmp_path, flag, encoding):
     (tmp_path / "saved").write_bytes("localhost # café\n".encode(encoding))
     node = ddprun.command("--dry-run", "--nnodes", 2, flag, "saved", "true", exit_code=2)
     assert "'saved' is not UTF-8 text; save it as UTF-8" in node.stderr
+
+
+def test_help_is_a_command(ddprun):
+    assert "timeline" in ddprun.command("help").stdout
+    assert ddprun.command("help", "top").stdout == ddprun.command("top", "--help").stdout
+    assert "ddprun help lists them" in ddprun.command("help", "tpo", exit_code=2).stderr

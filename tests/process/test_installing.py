@@ -197,6 +197,8 @@ def test_the_man_page_renders_cleanly_and_has_every_option():
 @pytest.mark.parametrize("shell", ["bash", "zsh"])
 def test_completion(ddprun, shell):
     (ddprun.directory / "my_script.py").touch()
+    ddprun.run("--rdzv-id", "nightly-7", "true")
+    ddprun.environment["PATH"] = f"{DDPRUN.parent}:{ddprun.environment['PATH']}"
     setup = {
         "bash": f"PS1='> '; source '{BUILD}/share/bash-completion/completions/ddprun'",
         "zsh": f"PS1='> '; fpath+=('{BUILD}/share/zsh/site-functions'); "
@@ -213,6 +215,8 @@ def test_completion(ddprun, shell):
             ("--device=cp", "--device=cpu"),
             ("--rdzv-endpoint a:1 --standalone --tee 3 --dry", "--tee 3 --dry-run"),
             ("--nnodes 2 my_s", "--nnodes 2 my_script.py"),
+            ("status nig", "status nightly-7"),
+            ("top la", "top last"),
         ]:
             terminal.type("C-u", f"ddprun {typed}", "Tab")
             terminal.wait_for(completed)

@@ -71,9 +71,11 @@ def test_input_that_nobody_reads_delays_no_signal(ddprun):
 
 def test_workers_see_the_launchers_terminal(ddprun):
     code = "import os; print('width', os.get_terminal_size().columns, flush=True)\n"
+    code += "import time\nwhile not os.path.exists('go'): time.sleep(0.01)\n"
     code += "if os.environ['RANK'] == '0': print('hello', input('name? '))"
     with Terminal(ddprun, [DDPRUN, *TWO, PYTHON, "-c", code], columns=120) as terminal:
-        terminal.wait_for("[1] width 116")
+        terminal.wait_for("[0-1] width 116")
+        ddprun.go()
         terminal.wait_for("name?")
         terminal.type("you", "Enter")
         terminal.wait_for("hello you")

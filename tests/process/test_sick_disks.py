@@ -237,3 +237,16 @@ def test_a_config_whose_disk_hangs_is_named_and_done_without(ddprun, sick, tmp_p
     job = ddprun.job("true", workers=1, env=env)
     job.agreed(0)
     assert "config.json did not answer within 10s" in job[0].stderr
+
+
+@in_each_way
+@pytest.mark.parametrize("call", ["open", "write"])
+def test_a_home_that_hangs_does_not_keep_a_job_from_ending(ddprun, sick, way, call):
+    node = ddprun.run(*way, "sh", "-c", "exit 3", env=sick(call, "/history/"), exit_code=3)
+    assert node.report["exit_code"] == 3
+
+
+def test_a_full_home_costs_only_the_history(ddprun, small_disk, tmp_path):
+    on_host = small_disk("size=4k,nr_inodes=2")
+    node = ddprun.run("echo", "fine", prefix=on_host, env={"XDG_STATE_HOME": tmp_path / "disk"})
+    assert node.stdout == "fine\n" and "warning" not in node.stderr

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from harness.attempts import WORKER, workers_in
-from harness.paths import COUNTER, DDPRUN, SHOW, WORKERS
+from harness.hosts import hidden
+from harness.paths import COUNTER, SHOW, WORKERS
 from harness.processes import children_of, wait_until
 
 
@@ -181,20 +182,10 @@ def test_a_host_that_does_not_answer_is_waited_for_aloud(start, cluster):
         assert job.wait() == 143, job
 
 
-@contextlib.contextmanager
-def hidden(host, directory):
-    host.run("mount", "-t", "tmpfs", "tmpfs", directory)
-    try:
-        yield
-    finally:
-        host.run("umount", "--lazy", directory)
-
-
 @pytest.mark.parametrize("missing_on", [1, 2])
 @pytest.mark.parametrize(
     ("missing", "code", "message"),
     [
-        ("ddprun", 125, r"cannot start node \d \({}\): ddprun was not found there"),
         ("directory", 125, "on {}, cannot enter the working directory .*/work: No such file"),
         ("program", 127, "'./job.sh' was not found on {}"),
     ],
@@ -206,7 +197,7 @@ def test_what_one_host_lacks_is_named(
     work.mkdir()
     ddprun.script("work/job.sh", f"#!/bin/sh\ntouch {tmp_path}/started\n")
     host = cluster.nodes[missing_on - 1]
-    with hidden(host, {"ddprun": DDPRUN.parent, "directory": tmp_path, "program": work}[missing]):
+    with hidden(host, {"directory": tmp_path, "program": work}[missing]):
         job = start("--hosts", "node1,node2", "./job.sh", cwd=work)
         assert job.wait() == code, job
     assert re.search(message.format(host.name), job.verdict), job

@@ -132,7 +132,7 @@ def test_nodes_that_share_a_home_admit_only_those_that_do(ddprun, hosts, tmp_pat
     assert "--key-file" not in nodes[0].stderr
     secret = tmp_path / "shared/ddprun/secret"
     assert secret.stat().st_mode & 0o777 == 0o600
-    assert list(secret.parent.iterdir()) == [secret]
+    assert {each.name for each in secret.parent.iterdir()} == {"secret", "history"}
 
 
 def test_nodes_that_share_nothing_meet_and_ask_latecomers_for_their_command(ddprun, hosts):

@@ -71,6 +71,8 @@ def test_a_stop_at_a_breakpoint_leaves_the_terminal_usable(ddprun):
     ]
     with Terminal(ddprun, [*command, DDPRUN, "--shutdown-timeout", 0.2, script]) as terminal:
         terminal.wait_for("(Pdb)")
+        terminal.type("C-]")
+        terminal.wait_for("stays stopped")
         terminal.type("C-c")
         terminal.wait_for("exit code")
         assert terminal.lines()[-2] == "icanon echo"
@@ -97,3 +99,23 @@ def test_the_keyboard_stops_the_job(ddprun, key, exit_code):
         terminal.type(key)
         terminal.wait_for(f"exit code {exit_code}")
         assert any("ddprun: job stopped" in line for line in terminal.lines())
+
+
+def test_a_line_from_many_ranks_is_shown_once_and_a_pipe_gets_them_all(ddprun):
+    worker = ["sh", "-c", "echo same; echo same; echo own $RANK"]
+    screen = final_screen(ddprun, DDPRUN, "--nproc-per-node", 4, *worker)
+    assert sorted(screen[:-1]) == sorted(["[0-3] same"] * 2 + [f"[{n}] own {n}" for n in range(4)])
+    assert len(ddprun.run("--nproc-per-node", 4, *worker).stdout.splitlines()) == 12
+
+
+@pytest.mark.parametrize("way", ["--nproc-per-node 2", "--hosts localhost,localhost"])
+def test_several_ranks_bars_redraw_in_place(ddprun, way):
+    script = ddprun.script(
+        "bars.py",
+        "import os, time, tqdm\n"
+        "for _ in tqdm.trange(40, desc=os.environ['RANK'], mininterval=0): time.sleep(0.01)\n",
+    )
+    bars = sorted(final_screen(ddprun, DDPRUN, *way.split(), script)[:-1])
+    assert [re.sub(r"\|.*\| (\S+).*", r" \1", bar) for bar in bars] == [
+        f"[{rank}] {rank}: 100% 40/40" for rank in (0, 1)
+    ]

@@ -53,6 +53,7 @@ class HangingJob {
 
   int culprit() const { return culprit_; }
 
+  int lost_round = 0;  // the survey to which the last node's answer is lost
   std::vector<Verdict> verdicts;
   std::vector<std::string> said;  // on node 0
   Duration ended_at{};
@@ -110,7 +111,10 @@ class HangingJob {
     const auto carry_out = Overloaded{
         [&](const lifecycle::Prepare&) { answer(lifecycle::Prepared{}); },
         [&](lifecycle::StartWorkers) { poll(node, false); },
-        [&](const protocol::Survey& survey) { answer_survey(node, survey.round); },
+        [&](const protocol::Survey& survey) {
+          if (survey.round != lost_round || node != node_count_ - 1)
+            answer_survey(node, survey.round);
+        },
         [&](lifecycle::AskToEnd) { answer(lifecycle::WorkersGone{}); },
         [&](lifecycle::Sweep) { answer(lifecycle::Swept{}); },
         [&](const protocol::Notice& notice) {
@@ -149,6 +153,18 @@ TEST_CASE("a rank that never comes is named on every node, and no other") {
     }
     REQUIRE(job.ended_at >= HangingJob::hangs_at + HangingJob::stall_timeout);
     REQUIRE(job.ended_at < HangingJob::hangs_at + HangingJob::stall_timeout + 30s);
+  }
+}
+
+TEST_CASE("a node is not blamed for one answer that was lost") {
+  for (const int seed : seeds(30)) {
+    CAPTURE(seed);
+    HangingJob job(seed, 1h);
+    job.lost_round = 1 + seed % 6;
+    job.run();
+    CAPTURE(job.said);
+    for (const Verdict& verdict : job.verdicts)
+      REQUIRE(verdict.causes.front().ranks == std::to_string(job.culprit()));
   }
 }
 

@@ -222,6 +222,21 @@ Status nvmlDeviceGetTotalEccErrors(Device* device, int kind, int counter,
   return success;
 }
 
+Status nvmlDeviceGetUtilizationRates(Device* device, unsigned* rates) {
+  if (is_lost(*device)) return lost;
+  rates[0] = static_cast<unsigned>(number_in(state_file(*device, ".busy")));
+  rates[1] = 0;
+  return success;
+}
+
+Status nvmlDeviceGetMemoryInfo(Device* device, unsigned long long* bytes) {
+  if (is_lost(*device)) return lost;
+  bytes[0] = 80ULL << 30;
+  bytes[2] = number_in(state_file(*device, ".used"));
+  bytes[1] = bytes[0] - bytes[2];
+  return success;
+}
+
 Status nvmlDeviceGetFieldValues(Device* device, int count, FieldValue* fields) {
   for (int at = 0; at < count; ++at)
     fields[at].status = is_lost(*device) ? lost : read_field(*device, fields[at]);

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <set>
 
+#include <fmt/core.h>
+
 #include "catch.hpp"
 #include "launcher/options/flags.hpp"
 #include "launcher/options/parser.hpp"
@@ -23,6 +25,18 @@ AgentConfig config_of(const std::string& options, const Variables& variables = {
 }
 
 }  // namespace
+
+TEST_CASE("durations take units") {
+  CHECK(read_timeout({"90s", "--x"}) == 90s);
+  CHECK(read_timeout({"1.5m", "--x"}) == 90s);
+  CHECK(read_limit({"2h", "--x"}) == 2h);
+  CHECK(read_limit({"0s", "--x"}) == std::nullopt);
+  CHECK(read_grace({"1d", "--x"}) == 24h);
+  for (const char* wrong : {"m", "10ms", "-1h", "1h30m", "0m"})
+    CHECK_THROWS_WITH(
+        read_timeout({wrong, "--x"}),
+        fmt::format("--x must be a number of seconds above 0, or like 10m or 2h, not '{}'", wrong));
+}
 
 TEST_CASE("every flag can be written with underscores") {
   for (const Flag& flag : all_flags()) {
@@ -145,7 +159,7 @@ TEST_CASE("the timeouts of --rdzv-conf") {
 TEST_CASE("seconds") {
   CHECK(read_timeout({"0.25", "--flag"}) == 250ms);
   CHECK(read_timeout({"inf", "--flag"}) > 24h * 365);
-  for (const char* bad : {"nan", "-1", "0", "5s", ""}) {
+  for (const char* bad : {"nan", "-1", "0", "5x", ""}) {
     CHECK_THROWS_AS(read_timeout({bad, "--flag"}), UsageError);
   }
 }

@@ -93,9 +93,9 @@ struct DetectorRun {
   }
 
   void take(const HangDetector::Action& action) {
-    if (const auto* const cause = std::get_if<Cause>(&action)) {
+    if (const auto* const end = std::get_if<HangDetector::EndJob>(&action)) {
       ending = now - began;
-      CHECK(cause->rank == 2);
+      CHECK(end->cause.rank == 2);
       return;
     }
     const protocol::Message& message = std::get<HangDetector::Send>(action).message;

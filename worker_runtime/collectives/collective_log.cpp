@@ -45,12 +45,25 @@ Duration CollectiveLog::waited() const {
   return waited_;
 }
 
+void CollectiveLog::count_step() {
+  constexpr std::size_t most = 16;
+  const std::scoped_lock lock(mutex_);
+  if (steps_.size() == most) steps_.pop_front();
+  steps_.push_back(Clock::now());
+}
+
 protocol::Pulse CollectiveLog::pulse() const {
   const std::scoped_lock lock(mutex_);
   if (calls_ == 0) return {};
-  return {.moves = calls_ + started_ + finished_,
-          .may_be_waiting = waiting_in_ || finished_ < started_,
-          .waited = waited_};
+  protocol::Pulse pulse{.moves = calls_ + started_ + finished_,
+                        .may_be_waiting = waiting_in_ || finished_ < started_,
+                        .waited = waited_,
+                        .collectives = calls_,
+                        .doing = waiting_in_.value_or("")};
+  if (steps_.size() > 1)
+    pulse.step_time = std::max((steps_.back() - steps_.front()) / (std::ssize(steps_) - 1),
+                               Clock::now() - steps_.back());
+  return pulse;
 }
 
 Position CollectiveLog::position() const {

@@ -34,6 +34,7 @@ class CollectiveLog {
   Ticket record(const Operation& operation);
   void finish_through(Ticket ticket);
 
+  void count_step();
   void add_waited(Duration time);
   Duration waited() const;
 
@@ -55,6 +56,7 @@ class CollectiveLog {
   std::int64_t calls_ = 0;
   std::optional<std::string> waiting_in_;
   Duration waited_{};
+  std::deque<TimePoint> steps_;  // the latest
 };
 
 }  // namespace ddprun::runtime

@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "worker_runtime/collectives/collective_log.hpp"
 #include "worker_runtime/kernels/kernels.hpp"
 
 namespace ddprun {
@@ -94,6 +95,7 @@ bool Gradients::finish() {
   started_ = 0;
   if (++pass_ < options_.accumulation) return false;
   pass_ = 0;
+  context_.communicator().log_.count_step();
   for (const Bucket& bucket : buckets_) {
     bucket.work.join();
     if (!options_.compress_to_bfloat16) continue;

@@ -169,6 +169,14 @@ GpuReading Nvml::read_health(Device device) const {
     reading.remapping_has_failed = failed != 0;
   }
   reading.fabric = read_fabric(*this, device);
+  // Of kernels, and of memory traffic.
+  if (std::array<unsigned, 2> rates{};
+      call("nvmlDeviceGetUtilizationRates", device, rates.data()) == success)
+    reading.busy_percent = static_cast<int>(rates.front());
+  // Total, free and used.
+  if (std::array<unsigned long long, 3> bytes{};
+      call("nvmlDeviceGetMemoryInfo", device, bytes.data()) == success)
+    reading.used_memory = bytes.back();
   if (unsigned long long reasons = 0;
       call("nvmlDeviceGetCurrentClocksEventReasons", device, &reasons) == success ||
       call("nvmlDeviceGetCurrentClocksThrottleReasons", device, &reasons) == success) {

@@ -57,8 +57,12 @@ std::optional<job_event::Straggler> Stragglers::close_interval(Duration interval
   const auto node = std::ranges::find_if(nodes_, [&](const NodeEvidence& each) {
     return last >= each.first_rank && last < each.first_rank + each.worker_count;
   });
-  return job_event::Straggler{last, node == nodes_.end() ? "an unknown host" : node->host, lost_,
-                              watched_, gpu_warnings_[last]};
+  return job_event::Straggler{last,
+                              node == nodes_.end() ? "an unknown host" : node->host,
+                              lost_,
+                              watched_,
+                              gpu_warnings_[last],
+                              node == nodes_.end() ? 0 : node->node_rank};
 }
 
 }  // namespace ddprun

@@ -77,6 +77,8 @@ class Communicator {
   CUstream_st* stream() const;
 
  private:
+  friend class Gradients;  // which counts the program's steps
+
   Work start(const runtime::Operation& operation);
 
   runtime::Transport& transport_;

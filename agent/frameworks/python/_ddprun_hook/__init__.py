@@ -17,9 +17,10 @@ from .finders import PackageFinder, after_import
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType, ModuleType, TracebackType
+    from types import ModuleType, TracebackType
     from typing import Any, NoReturn
 
+    from .exits import Exit
     from .pulse import Pulse
     from .watchdog import Watchdog
 
@@ -35,27 +36,10 @@ _HEADER_BYTES = 8
 dead_threads: "list[tuple[str, dict[str, object]]]" = []
 
 
-class _Exit:
-    """A call of sys.exit with a failure. It keeps no frame whose variables it would keep alive."""
-
-    def __init__(self, status: object, caller: "FrameType") -> None:
-        from . import describe
-
-        while caller.f_back is not None:
-            caller = caller.f_back
-        self._outermost, self._instruction = caller, caller.f_lasti
-        self.handled = sys.exc_info()[1] is not None
-        self.error = describe.exit_call(status, sys.exc_info()[1])
-
-    def is_held_up(self, main_thread: int) -> bool:
-        """Whether it has ended the program, and Python now waits for other threads."""
-        from . import describe
-
-        return self._outermost.f_lasti == self._instruction and describe.joins_threads(main_thread)
-
-
 class _Hook:
-    def __init__(self, address: str, dump_file: str) -> None:
+    def __init__(self, address: str, rank: int, dump_file: str) -> None:
+        self._address, self._rank = address, rank
+        self._offers_post_mortem = "DDPRUN_POST_MORTEM" in os.environ
         self._dump_file = dump_file
         self._pid = os.getpid()
         self._main_thread = _thread.get_ident()
@@ -67,7 +51,7 @@ class _Hook:
         self._next_tick = 0.0
         self._position_of_failure = ""
         self._crash_fd = -1
-        self._exit: _Exit | None = None
+        self._exit: Exit | None = None
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         self._socket.settimeout(_POLL_SECONDS)
         try:
@@ -77,12 +61,13 @@ class _Hook:
             raise
         self._inode = os.fstat(self._socket.fileno()).st_ino
 
-    def introduce(self, rank: int, stack_signal: int) -> None:
+    def introduce(self, stack_signal: int) -> None:
         abilities = (
             f'"answers_questions": true, "tells_progress": true, "stack_signal": {stack_signal}'
         )
         self._send(
-            "hello", f'{{"rank": {rank}, "pid": {self._pid}, {abilities}, {_place_in_shell()}}}'
+            "hello",
+            f'{{"rank": {self._rank}, "pid": {self._pid}, {abilities}, {_place_in_shell()}}}',
         )
         self._previous_excepthook = sys.excepthook
         sys.excepthook = self._on_exception
@@ -102,6 +87,22 @@ class _Hook:
 
             for name, version in software.versions().items():
                 self._send("software", json.dumps({"name": name, "version": version}))
+
+    def count_steps(self, _: "ModuleType") -> None:
+        with Harmless():
+            from . import steps
+
+            steps.install(sys.modules["torch.optim.optimizer"], self._tell_first_step)
+
+    def _tell_first_step(self) -> None:
+        with Harmless():
+            self._send("first_step")
+
+    def lend_terminal(self, pdb: "ModuleType") -> None:
+        with Harmless():
+            from . import debugger
+
+            debugger.install(pdb, self._address, self._rank)
 
     def record_crashes(self, path: str) -> None:
         if path and not faulthandler.is_enabled():
@@ -127,8 +128,11 @@ class _Hook:
         def exit(status: "str | int | None" = None, /) -> "NoReturn":
             with Harmless():
                 if os.getpid() == self._pid and _thread.get_ident() == self._main_thread:
-                    has_failed = status is not None and status != 0
-                    self._exit = _Exit(status, sys._getframe(1)) if has_failed else None
+                    self._exit = None
+                    if status is not None and status != 0:
+                        from .exits import Exit
+
+                        self._exit = Exit(status, sys._getframe(1), sys.exc_info()[1])
             real_exit(status)
 
         exit.__module__, exit.__qualname__, exit.__doc__ = "sys", "exit", real_exit.__doc__
@@ -139,11 +143,9 @@ class _Hook:
         return os.getpid() == self._pid and os.fstat(self._socket.fileno()).st_ino == self._inode
 
     def _send(self, kind: str, body: str = "{}") -> None:
-        payload = f'{{"version": 1, "type": "{kind}", "body": {body}}}'.encode()
         with self._lock:
             if self._is_connected():
-                frame = b"DDPR" + len(payload).to_bytes(4, "big") + payload
-                self._socket.sendall(frame, _socket.MSG_NOSIGNAL)
+                self._socket.sendall(frame_of(kind, body), _socket.MSG_NOSIGNAL)
 
     def _report_if_failed(self) -> bool:
         error = getattr(sys, "last_value", None)
@@ -202,9 +204,17 @@ class _Hook:
     def _on_exception(
         self, kind: "type[BaseException]", error: BaseException, trace: "TracebackType | None"
     ) -> None:
+        session = None
+        with Harmless():
+            if self._offers_post_mortem and trace and os.getpid() == self._pid:
+                from . import debugger
+
+                # It is offered first, so that the agent has it by the time of the verdict.
+                session = debugger.offer_post_mortem(self._address, self._rank, trace)
         self._previous_excepthook(kind, error, trace)
         with Harmless():
-            self._report_if_failed()
+            if self._report_if_failed() and session:
+                debugger.post_mortem(session, error)
 
     def _on_exit(self) -> None:
         # A thread that is inside PyTorch when Python shuts down would abort the process.
@@ -245,6 +255,11 @@ class _Hook:
         """The agent's messages have no contents, so their types need no parser."""
         if b'"poll"' in message:
             self._tell_pulse()
+        elif b'"recall"' in message:
+            with self._lock, Harmless():
+                from .figures import recent_collectives
+
+                self._send("recent_collectives", "{}" if self._is_ending else recent_collectives())
         elif b'"look"' in message:
             with self._lock:
                 position = self._position_of_failure or self._position(with_stack=True)
@@ -271,7 +286,12 @@ class _Hook:
                 from .loops import polls_lock
 
                 pulse["polls_lock"] = polls_lock(sys._current_frames()[self._main_thread])
-        fields = (f'"{name}": {str(value).lower()}' for name, value in pulse.items())
+        fields = [f'"{name}": {str(value).lower()}' for name, value in pulse.items()]
+        with self._lock, Harmless():
+            if not self._is_ending and (_uses_torch() or "ddprun" in sys.modules):
+                from .figures import fields_of_pulse
+
+                fields += fields_of_pulse(self._pulse.call if self._pulse else "")
         self._send("pulse", f"{{{', '.join(fields)}}}")
 
     def _position(self, with_stack: bool) -> str:
@@ -347,6 +367,11 @@ class Harmless:
 
     def __exit__(self, kind: "type[BaseException] | None", *_: object) -> bool:
         return kind is not None and issubclass(kind, Exception)
+
+
+def frame_of(kind: str, body: str) -> bytes:
+    payload = f'{{"version": 1, "type": "{kind}", "body": {body}}}'.encode()
+    return b"DDPR" + len(payload).to_bytes(4, "big") + payload
 
 
 def _uses_torch() -> bool:
@@ -467,8 +492,8 @@ def install() -> None:
     crash_file = os.environ.get("DDPRUN_CRASH_FILE", "")
     dump_file = crash_file + ".stack"
     sys.meta_path.insert(0, PackageFinder)
-    hook = _Hook(address, dump_file)
-    hook.introduce(rank, _dump_stack_on_signal(dump_file) if crash_file else 0)
+    hook = _Hook(address, rank, dump_file)
+    hook.introduce(_dump_stack_on_signal(dump_file) if crash_file else 0)
     hook.start_answering()
     hook.record_crashes(crash_file)
     if os.path.exists("/proc/sys/kernel/yama"):
@@ -477,6 +502,8 @@ def install() -> None:
         tracing.allow_agent(hook._socket)
     given = dict(os.environ)
     after_import(_C10D, lambda c10d: _prepare_pytorch(c10d, given))
+    after_import("torch", hook.count_steps)
+    after_import("pdb", hook.lend_terminal)
     after_import("threading", _watch_threads)
     after_import("multiprocessing.spawn", lambda spawn: _reach_children(spawn, dump_file, given))
     if "DDPRUN_GPU_INDEX" in given:

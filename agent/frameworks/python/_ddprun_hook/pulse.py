@@ -37,6 +37,7 @@ class Pulse:
 
     def __init__(self, thread: int) -> None:
         self.is_spinning = False  # on one instruction, as in CUDA's waits
+        self.call = ""
         self._thread = thread
         self._moves = 0
         self._moved_at = 0.0
@@ -54,6 +55,7 @@ class Pulse:
         call, spot = call_in(frames), [(id(frame), frame.f_lasti) for frame in frames]
         # Frames keep the program's tensors alive.
         del frames
+        self.call = call
         groups = all_groups()
         if not groups and not call:
             return {}
@@ -91,6 +93,7 @@ class Pulse:
         if has_moved:
             self._moves, self._moved_at = self._moves + 1, time.monotonic()
         pulse: dict[str, object] = {"moves": self._moves, "may_be_waiting": may_be_waiting}
+        pulse["collectives"] = max(counts, default=0)
         if statuses and is_waiting is not None:
             pulse["is_waiting"] = is_waiting
         return pulse

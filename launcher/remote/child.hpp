@@ -6,6 +6,7 @@
 
 #include "agent/process/process_handle.hpp"
 #include "agent/process/spawn.hpp"
+#include "rendezvous/base/unique_fd.hpp"
 #include "rendezvous/net/event_loop.hpp"
 
 namespace ddprun {
@@ -25,6 +26,7 @@ class Child {
   void check();
 
   ProcessHandle process_;
+  std::array<UniqueFd, 2> lifeline_;
   bool has_exited_ = false;
   std::function<void(int)> on_exit_;
   std::optional<net::ReadWatch> watch_;

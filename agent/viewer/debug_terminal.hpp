@@ -1,0 +1,48 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "agent/output/console.hpp"
+#include "agent/viewer/job_channel.hpp"
+#include "agent/viewer/keyboard.hpp"
+
+namespace ddprun {
+
+// Lends this process's terminal to ranks that have stopped in the debugger, one after the other.
+class DebugTerminal {
+ public:
+  // Called when no rank is left, with the reason why the last could not be attached, if so.
+  using OnIdle = std::function<void(const std::string& problem)>;
+
+  DebugTerminal(
+      net::EventLoop& loop, Console& console, JobChannel::Factory open_channel,
+      OnIdle on_idle = [](auto&) {});
+  DebugTerminal(const DebugTerminal&) = delete;
+  DebugTerminal& operator=(const DebugTerminal&) = delete;
+  ~DebugTerminal() { release(); }
+
+  void offer(int rank);
+
+ private:
+  void attach();
+  void on_answer(const inspection::Answer& answer);
+  void read_keys();
+  void on_keys(std::string keys);
+  void finish(const std::string& problem);
+  void release();
+
+  net::EventLoop& loop_;
+  Console& console_;
+  JobChannel::Factory open_channel_;
+  OnIdle on_idle_;
+  std::deque<int> ranks_;  // the first has the terminal, or is about to
+  std::unique_ptr<JobChannel> channel_;
+  std::optional<RawKeyboard> keyboard_;
+  net::Lifetime session_;
+};
+
+}  // namespace ddprun
