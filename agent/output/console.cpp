@@ -205,7 +205,14 @@ void Console::lend(bool is_lent) {
 
 void Console::show_lent(std::string_view bytes) {
   Outlet& target = outlet(StandardStream::err);
-  target.writer.write(target.destination, target.screen.compose(ddprun_itself - 1, "", bytes));
+  if (display_.err_is_terminal || isatty(STDIN_FILENO) == 0) {
+    target.writer.write(target.destination, target.screen.compose(ddprun_itself - 1, "", bytes));
+    return;
+  }
+  // As under `2>&1 | tee`, only stdin leads to the terminal.
+  if (!keyboards_screen_)
+    keyboards_screen_ = std::make_shared<Destination>(duplicate(STDIN_FILENO), "the terminal");
+  target.writer.write(keyboards_screen_, bytes);
 }
 
 void Console::log(const std::shared_ptr<Destination>& file, std::string_view text) {

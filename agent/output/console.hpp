@@ -120,6 +120,7 @@ class Console {
   bool is_held_ = false;
   bool is_lent_ = false;
   std::vector<launcher_link::Output> waiting_;  // for the terminal to come back
+  std::shared_ptr<Destination> keyboards_screen_;
   std::size_t waiting_bytes_ = 0;
   std::vector<MissingOutput> missing_;
   std::function<void(const MissingOutput&)> on_missing_ = [](auto&) {};

@@ -66,8 +66,8 @@ void DebugTerminal::on_keys(std::string keys) {
   if (keys.find(leave) != std::string::npos) {
     console_.show_lent("\n");
     release();
-    console_.say(
-        fmt::format("rank {} stays stopped; `ddprun debug last` attaches again", ranks_.front()));
+    console_.say(fmt::format("rank {0} stays stopped; `ddprun debug --rank {0}` attaches again",
+                             ranks_.front()));
     finish("");
     return;
   }

@@ -17,7 +17,7 @@ std::atomic<bool> keyboard_is_taken;
 
 }  // namespace
 
-bool owns_terminal() { return is_in_foreground(STDIN_FILENO) && isatty(STDERR_FILENO) != 0; }
+bool owns_terminal() { return is_in_foreground(STDIN_FILENO); }
 
 std::optional<std::string> read_stdin(const std::function<bool()>& wanted) {
   constexpr int patience_ms = 200;

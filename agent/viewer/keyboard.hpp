@@ -8,7 +8,7 @@
 
 namespace ddprun {
 
-// Whether stdin and stderr are a terminal, in whose foreground this process runs.
+// Whether stdin is a terminal, in whose foreground this process runs.
 bool owns_terminal();
 
 // The next bytes of stdin, which are empty at its end. Nothing once `wanted` gives false. It

@@ -81,6 +81,8 @@ launcher_link::Order make_order(JobSpec spec, const Installation& installation) 
   for (std::string& entry : travelling_variables(spec.variables))
     order.environment.push_back({std::move(entry)});
   if (syncs) run_in_copy(order);
+  // A check needs no file of the user's.
+  if (spec.is_check && spec.names_hosts()) order.directory = {"/"};
   // The order is sent in hex, and needs room for each node's own settings.
   constexpr std::size_t most_bytes = launcher_link::max_frame_bytes / 2 - (std::size_t{256} << 10);
   std::size_t bytes = 0;
@@ -223,7 +225,8 @@ FanOut plan_hosts(JobSpec& spec, const Installation& installation) {
   JobHistory heading = heading_of(plan.run.agent);
   heading.addresses = addresses_of(hosts, static_cast<bool>(spec.detach));
   const auto shipments = std::make_shared<Shipments>(
-      installation, spec.sync ? std::optional(list_working_directory()) : std::nullopt);
+      installation, spec.sync ? std::optional(list_working_directory(plan.order.program.at(0).text))
+                              : std::nullopt);
   const auto only_ddprun = std::make_shared<Shipments>(installation, std::nullopt);
   std::vector<Daemon> logins;
   for (const NodeAddress& node : heading.addresses) {

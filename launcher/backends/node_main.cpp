@@ -93,7 +93,7 @@ void take_on_surroundings(const launcher_link::Order& order) {
     const std::string fix =
         error == EACCES
             ? fmt::format("open it to the account {}, which runs the job", own_user_name())
-            : "create it there, or start from one that every node has";
+            : "create it there, start from one that every node has, or over ssh give --sync";
     throw std::runtime_error(fmt::format("cannot enter the working directory {}: {}; {}", directory,
                                          error_text(error), fix));
   }
@@ -105,7 +105,15 @@ void take_on_surroundings(const launcher_link::Order& order) {
     const std::size_t equals = entry.text.find('=');
     variables[entry.text.substr(0, equals)] = entry.text.substr(equals + 1);
   }
-  if (order.directory.text == ".") variables["PATH"] = joined_path(variables["PATH"], own_path);
+  if (order.directory.text == ".") {
+    hold_synced_folder();
+    variables["PATH"] = joined_path(variables["PATH"], own_path);
+    // `python -m ddprun` names its own Python, which this host need not have.
+    const auto python = variables.find("PYTHON_EXEC");
+    if (python != variables.end() && python->second.starts_with(order.called_from.text + "/") &&
+        access(python->second.c_str(), X_OK) != 0)
+      variables.erase(python);
+  }
   // setenv would search the whole list for each of them.
   static std::vector<char*>& entries = *new std::vector<char*>;
   for (const auto& [name, value] : variables)

@@ -48,6 +48,15 @@ void write_output(const std::string& path, const std::string& contents) {
   remark("wrote " + path);
 }
 
+std::optional<int> first_stopped_rank(const JobChannel::Factory& channel, std::optional<int> only) {
+  std::optional<int> first;
+  for (const inspection::RankFigures& each :
+       inquire(channel, only, inspection::Measure{}, time_to_reach_job).ranks) {
+    if (each.is_in_debugger) first = std::min(first.value_or(each.rank), each.rank);
+  }
+  return first;
+}
+
 }  // namespace
 
 int timeline_command(const CommandLine& line) {
@@ -69,7 +78,7 @@ int profile_command(const CommandLine& line) {
   line.seconds.apply_to(length);
   if (length > 10min) reject(line.seconds.setting(), "at most 10m");
   JobFinder finder(line);
-  const JobView job = finder.one(line.operand);
+  const JobView job = finder.running(line.operand);
   require_rank(job, rank);
   const std::string path = output_path(line, job, "perfetto.json");
   const Inquiry::Result result = inquire(channel_to(finder, job), rank, inspection::Profile{length},
@@ -84,15 +93,16 @@ int debug_command(const CommandLine& line) {
   std::optional<int> rank;
   line.rank.apply_to(rank);
   JobFinder finder(line);
-  const JobView job = finder.one(line.operand);
+  const JobView job = finder.running(line.operand, [&](const JobView& each) {
+    try {
+      return first_stopped_rank(channel_to(finder, each), rank).has_value();
+    } catch (const std::runtime_error&) {
+      return false;
+    }
+  });
   require_rank(job, rank);
   const JobChannel::Factory channel = channel_to(finder, job);
-  if (!rank) {
-    for (const inspection::RankFigures& each :
-         inquire(channel, rank, inspection::Measure{}, time_to_reach_job).ranks) {
-      if (each.is_in_debugger) rank = std::min(rank.value_or(each.rank), each.rank);
-    }
-  }
+  if (!rank) rank = first_stopped_rank(channel, std::nullopt);
   if (!rank)
     throw UsageError(
         fmt::format("no rank of job {0} has stopped at a breakpoint(); ddprun status {0} --stacks "

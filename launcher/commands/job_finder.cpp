@@ -87,8 +87,9 @@ std::vector<service::Job> JobFinder::ask(const std::vector<Daemon>& daemons,
                                          const std::string& name) {
   std::vector<service::Job> parts;
   std::set<std::tuple<std::string, std::string, std::string>> seen;
-  std::vector<DaemonAnswers> answers =
-      ask_daemons(daemons, service::List{.job_id = name, .with_history = !name.empty()});
+  std::vector<DaemonAnswers> answers = ask_daemons(
+      daemons, service::List{.job_id = name,
+                             .with_history = !name.empty() || daemons.size() > daemons_.size()});
   is_complete_ = true;
   holders_.clear();
   for (std::size_t at = 0; at < answers.size(); ++at) {
@@ -159,8 +160,8 @@ std::optional<JobView> JobFinder::again(const JobView& earlier) {
   return found;
 }
 
-// Which job is the last is settled first, so that only its own nodes are logged in to.
-JobView JobFinder::last() {
+// No node is logged in to until it is settled which job is meant.
+std::vector<JobView> JobFinder::own_jobs() {
   std::vector<JobView> jobs = find("", false);
   const std::string user = own_user_name();
   std::erase_if(jobs, [&](const JobView& job) {
@@ -168,7 +169,28 @@ JobView JobFinder::last() {
   });
   if (jobs.empty())
     throw UsageError("there is no last job: none of yours runs here, or has left a record");
-  return again(jobs.back()).value_or(jobs.back());
+  return jobs;
+}
+
+JobView JobFinder::last() {
+  const JobView job = own_jobs().back();
+  return again(job).value_or(job);
+}
+
+JobView JobFinder::running(const std::string& name,
+                           const std::function<bool(const JobView&)>& suits) {
+  constexpr int most_asked = 10;
+  if (!name.empty()) return one(name);
+  const std::vector<JobView> jobs = own_jobs();
+  int asked = 0;
+  for (auto job = jobs.rbegin(); job != jobs.rend() && asked < most_asked; ++job) {
+    if (job->verdict) continue;
+    ++asked;
+    if (std::optional<JobView> latest = again(*job);
+        latest && !latest->has_ended() && suits(*latest))
+      return std::move(*latest);
+  }
+  return last();
 }
 
 JobView JobFinder::one(const std::string& name, bool may_abbreviate) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -27,6 +28,10 @@ class JobFinder {
   // Takes an id, `last`, or a history's path. Of several with this id, the one that runs, or else
   // the latest that ran. Throws UsageError.
   JobView one(const std::string& name, bool may_abbreviate = true);
+  // The same, but without a name it is the user's latest job that runs and that `suits`.
+  JobView running(
+      const std::string& name,
+      const std::function<bool(const JobView&)>& suits = [](auto&) { return true; });
   std::optional<JobView> again(const JobView& earlier);
 
   std::vector<Daemon> holders_of(const JobView& job);
@@ -41,6 +46,8 @@ class JobFinder {
 
   // Without a name all jobs are listed, in less detail.
   std::vector<JobView> find(const std::string& name, bool asks_nodes = true);
+  // Oldest first. Throws UsageError if there is none.
+  std::vector<JobView> own_jobs();
   JobView last();
   std::vector<StoredHistory> histories_for(const std::string& name);
   std::vector<service::Job> ask(const std::vector<Daemon>& daemons, const std::string& name);

@@ -18,6 +18,7 @@
 #include "launcher/render/verdict_text.hpp"
 #include "rendezvous/base/text.hpp"
 #include "rendezvous/net/deadline.hpp"
+#include "rendezvous/protocol/timing.hpp"
 
 namespace ddprun {
 

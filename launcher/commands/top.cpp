@@ -148,23 +148,11 @@ std::string show_figures(const JobView& job, const JobChannel::Factory& channel)
   return watch_figures(loop, channel, std::bind_front(&LiveTable::show, &table));
 }
 
-// A short job that came later should not hide the one that runs.
-JobView job_to_watch(JobFinder& finder, const std::string& name) {
-  JobView job = finder.one(name.empty() ? "last" : name);
-  if (!name.empty() || !job.has_ended()) return job;
-  for (JobView& each : finder.all()) {
-    if (!each.has_ended() &&
-        (!each.nodes.front().has_log || each.nodes.front().record.user == own_user_name()))
-      job = std::move(each);
-  }
-  return job;
-}
-
 }  // namespace
 
 int top_command(const CommandLine& line) {
   JobFinder finder(line);
-  const JobView job = job_to_watch(finder, line.operand);
+  const JobView job = finder.running(line.operand);
   const JobChannel::Factory channel = channel_to(finder, job);
   if (!line.metrics && (line.json || isatty(STDOUT_FILENO) == 0)) {
     const Inquiry::Result result = inquire(channel, std::nullopt, one_look, time_for_a_look);

@@ -5,6 +5,7 @@
 
 #include <system_error>
 
+#include "rendezvous/base/descriptors.hpp"
 #include "rendezvous/protocol/verdict.hpp"
 
 namespace ddprun {

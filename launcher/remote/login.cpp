@@ -171,7 +171,8 @@ void Login::on_exit(int code) {
 }
 
 void Login::say(const std::string& text) const {
-  if (!text.empty()) handlers_.on_text(fmt::format("ddprun: {}\n", printable(text)));
+  if (!text.empty())
+    handlers_.on_text(fmt::format("ddprun: {}\n", printable(text, 2 * max_line_bytes)));
 }
 
 void Login::leave(Departure departure) {

@@ -71,11 +71,23 @@ std::string Shipments::note_progress(std::size_t bytes) {
 
 std::string Shipments::note_folder(const std::string& host, const launcher_link::Synced& synced) {
   if (!folders_.insert(synced.folder).second) return {};
-  return fmt::format(
-      "on {}, the job runs in {}, and what it writes there stays{}", host, synced.folder,
-      synced.inherited > 0
-          ? fmt::format("; it has {} that earlier jobs wrote", counted(synced.inherited, "file"))
-          : "");
+  const auto some_of = [](const std::vector<std::string>& paths) {
+    constexpr std::size_t most = 3;
+    const std::vector<std::string> first(
+        paths.begin(), paths.begin() + static_cast<std::ptrdiff_t>(std::min(most, paths.size())));
+    return printable(join(first, ", "), 120) +
+           (paths.size() > most ? fmt::format(" and {} more", paths.size() - most) : "");
+  };
+  std::string text =
+      fmt::format("on {}, the job runs in {}, and what it writes there stays", host, synced.folder);
+  if (synced.inherited > 0)
+    text += fmt::format("; it has {} that earlier jobs wrote", counted(synced.inherited, "file"));
+  if (!synced.rewritten.empty())
+    text += ", among them their version of " + some_of(synced.rewritten);
+  if (!synced.linked.empty())
+    text += fmt::format("; too large to copy, and so shared with them if rewritten in place: {}",
+                        some_of(synced.linked));
+  return text;
 }
 
 }  // namespace ddprun

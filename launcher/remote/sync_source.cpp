@@ -40,10 +40,9 @@ std::vector<std::string> files_in(const std::string& folder) {
     words.insert(words.end(), {"ls-files", "-z", "--cached", "--others", "--exclude-standard"});
     return split(run_filter(words), '\0');
   };
-  try {
-    if (std::vector<std::string> names = list({}); !names.empty()) return names;
-  } catch (const std::runtime_error&) {
-    run_filter({"git", "--version"});
+  for (auto path = std::filesystem::canonical(folder);; path = path.parent_path()) {
+    if (std::filesystem::exists(path / ".git")) return list({});
+    if (path == path.parent_path()) break;
   }
   const std::string empty = make_temporary_directory("ddprun-git-");
   const std::shared_ptr<void> removal(nullptr, [&](void*) {
@@ -95,7 +94,8 @@ void refuse_data_sets(const SizedFiles& files) {
     ++counts[top];
   }
   constexpr const char* fix =
-      "add those to .gitignore, and keep data on the hosts, under a full path";
+      "add those to .gitignore (with git rm --cached, if git has them), and keep data on the "
+      "hosts, under a full path";
   if (total > most_synced_bytes) {
     throw UsageError(fmt::format("--sync would send {}, over its limit of {}: {}; {}",
                                  size_text(total), size_text(most_synced_bytes),
@@ -122,7 +122,7 @@ std::string project_name() {
 
 }  // namespace
 
-launcher_link::Sync list_working_directory() {
+launcher_link::Sync list_working_directory(const std::string& program) {
   SizedFiles files;
   try {
     add_files("", files);
@@ -130,8 +130,18 @@ launcher_link::Sync list_working_directory() {
     throw UsageError(fmt::format("--sync cannot list the working directory: {}", error.what()));
   }
   refuse_data_sets(files);
+  std::error_code error;
+  const std::string path = std::filesystem::path(program).lexically_normal();
+  if (program.find('/') != 0 && !path.starts_with("../") &&
+      (contains(program, "/") || path.ends_with(".py")) &&
+      std::filesystem::is_regular_file(path, error) &&
+      std::filesystem::relative(path, error) == path && !files.contains(path))
+    throw UsageError(
+        fmt::format("--sync would leave out {}, since git ignores it; take it out of .gitignore, "
+                    "or run git init here",
+                    program));
   launcher_link::Sync sync{project_name(), random_hex(4)};
-  for (const auto& [path, status] : files) sync.files.push_back({{path}, stamp_of(status)});
+  for (const auto& [name, status] : files) sync.files.push_back({{name}, stamp_of(status)});
   return sync;
 }
 

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -75,19 +76,45 @@ void update_cache(const fs::path& own, const launcher_link::Sync& sync, const Fe
     }
   }
   if (wanted.empty() && before.empty()) return;
-  std::error_code ignored;
-  for (const auto& [name, file] : before) fs::remove(cache / name, ignored);
+  const std::string archive = wanted.empty() ? "" : fetch(wanted);
+  // The list is away while the cache changes. After a failure, it could lead through a new symlink.
+  if (!fs::remove(own / "files.list")) fs::remove_all(cache);
+  for (const auto& [name, file] : before) {
+    std::error_code not_empty;
+    for (fs::path path = name; !path.empty() && fs::remove(cache / path, not_empty);)
+      path = path.parent_path();
+  }
+  fs::create_directories(cache);
   if (!wanted.empty()) {
-    fs::create_directories(cache);
     run_filter({"tar", "--extract", "--gzip", "--file=-", "--no-same-owner",
                 "--warning=no-timestamp", "--directory", cache},
-               fetch(wanted));
+               archive);
   }
   for (const int index : wanted) {
     const launcher_link::SyncedFile& file = sync.files[index];
     list[file.path.text] = {file.stamp, state_of(cache / file.path.text)};
   }
   write_list(own / "files.list", list);
+}
+
+// A change of permissions alone leaves the size and the time of the last write as they were.
+bool has_same_contents(const std::string& stamp, const std::string& other) {
+  const auto middle = [](const std::string& text) {
+    return text.substr(0, text.rfind('-')).substr(text.find('-') + 1);
+  };
+  return !stamp.empty() && !other.empty() && middle(stamp) == middle(other);
+}
+
+// FICLONE, which the headers of glibc 2.17's time lack.
+constexpr unsigned long clone_request = _IOW(0x94, 9, int);
+
+// Shares the file's blocks until either copy is written, where the file system can.
+bool clone_file(const fs::path& source, const fs::path& target) {
+  const UniqueFd from(open(source.c_str(), O_RDONLY | O_CLOEXEC));
+  const UniqueFd to(open(target.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  const bool is_cloned = ioctl(to.get(), clone_request, from.get()) == 0;
+  if (!is_cloned && to) unlink(target.c_str());
+  return is_cloned;
 }
 
 // Builds one job's folder.
@@ -100,7 +127,7 @@ class FolderBuilder {
     fs::create_directories(folder_);
   }
 
-  // Links to what the job called `name` wrote after `since`, unless the user has since changed that
+  // Takes what the job called `name` wrote after `since`, unless the user has since changed that
   // file too. Where two jobs wrote one file, the later write counts.
   void inherit(const std::string& name, fs::file_time_type since) {
     const fs::path earlier = project_ / name;
@@ -115,11 +142,31 @@ class FolderBuilder {
       const auto old = placed.find(path);
       const auto launched = launched_.find(path);
       const bool is_written = old == placed.end() || old->second.placed != state_of(entry->path());
-      const bool is_superseded = launched != launched_.end() &&
-                                 (old == placed.end() || old->second.stamp != launched->second);
+      const bool is_superseded =
+          launched != launched_.end() &&
+          (old == placed.end() || !has_same_contents(old->second.stamp, launched->second));
       if (!is_cache && is_written && !is_superseded && !is_under_launched_file(path))
-        link(*entry, path, since);
+        choose(*entry, path, since);
     }
+  }
+
+  // A hard link lets this job overwrite the earlier one's file, so the newest files are copies.
+  void add_inherited_files(launcher_link::Synced& synced) {
+    std::multimap<fs::file_time_type, std::string, std::greater<>> newest_first;
+    for (const auto& [path, file] : inherited_) newest_first.emplace(file.written, path);
+    for (const auto& [written, path] : newest_first) {
+      try {
+        if (!copy(inherited_.at(path).source, folder_ / path)) synced.linked.push_back(path);
+        if (launched_.contains(path)) synced.rewritten.push_back(path);
+      } catch (const fs::filesystem_error& error) {
+        // A job that still runs may remove a file meanwhile, or two jobs disagree on a folder.
+        if (error.code() != std::errc::no_such_file_or_directory &&
+            error.code() != std::errc::not_a_directory && error.code() != std::errc::file_exists)
+          throw;
+        inherited_.erase(path);
+      }
+    }
+    synced.inherited = static_cast<int>(inherited_.size());
   }
 
   void add_launched_files() {
@@ -135,7 +182,6 @@ class FolderBuilder {
   }
 
   const FileList& list() const { return list_; }
-  int inherited() const { return static_cast<int>(inherited_.size()); }
 
  private:
   bool is_under_launched_file(const std::string& path) const {
@@ -146,8 +192,29 @@ class FolderBuilder {
     return false;
   }
 
-  // A job that still runs may remove the file meanwhile.
-  void link(const fs::directory_entry& entry, const std::string& path, fs::file_time_type since) {
+  // False if it is only a link.
+  bool copy(const fs::path& source, const fs::path& target) {
+    const fs::file_status status = fs::symlink_status(source);
+    fs::create_directories(target.parent_path());
+    if (fs::is_symlink(status)) {
+      fs::copy_symlink(source, target);
+      return true;
+    }
+    const std::uintmax_t size = fs::file_size(source);
+    const fs::file_time_type written = fs::last_write_time(source);
+    if (!clone_file(source, target)) {
+      std::error_code no_links;
+      if (size > room_for_copies_) fs::create_hard_link(source, target, no_links);
+      if (size > room_for_copies_ && !no_links) return false;
+      room_for_copies_ -= std::min(size, room_for_copies_);
+      fs::copy_file(source, target);
+    }
+    fs::permissions(target, status.permissions());
+    fs::last_write_time(target, written);
+    return true;
+  }
+
+  void choose(const fs::directory_entry& entry, const std::string& path, fs::file_time_type since) {
     std::error_code error;
     const fs::file_time_type written = entry.last_write_time(error);
     const auto inside = launched_.lower_bound(path + "/");
@@ -160,22 +227,22 @@ class FolderBuilder {
         fs::create_directories(target, error);
       return;
     }
-    const auto [known, is_new] = inherited_.try_emplace(path, written);
-    if (!is_new && known->second >= written) return;
-    known->second = written;
-    fs::create_directories(target.parent_path(), error);
-    fs::remove(target, error);
-    fs::create_hard_link(entry, target, error);
-    // Some file systems have no hard links.
-    if (error && fs::exists(entry.symlink_status(error)))
-      fs::copy(entry, target, fs::copy_options::copy_symlinks);
-    if (!fs::exists(fs::symlink_status(target, error))) inherited_.erase(known);
+    if (!entry.is_symlink(error) && !entry.is_regular_file(error)) return;
+    const auto known = inherited_.find(path);
+    if (known == inherited_.end() || known->second.written < written)
+      inherited_[path] = {entry.path(), written};
   }
+
+  struct Inherited {
+    fs::path source;
+    fs::file_time_type written;
+  };
 
   fs::path project_;
   fs::path folder_;
   std::map<std::string, std::string> launched_;  // stamps, by path
-  std::map<std::string, fs::file_time_type> inherited_;
+  std::map<std::string, Inherited> inherited_;
+  std::uintmax_t room_for_copies_ = std::uintmax_t{256} << 20;
   FileList list_;
 };
 
@@ -188,6 +255,13 @@ std::map<int, std::string> jobs_in(const fs::path& project) {
     if (number && fs::exists(project / ".ddprun" / (name + ".list"))) jobs[*number] = name;
   }
   return jobs;
+}
+
+// A job takes its lock a moment after its folder is made.
+bool has_ended(const fs::path& list) {
+  const UniqueFd file(open(list.c_str(), O_RDWR | O_CLOEXEC));
+  return fs::file_time_type::clock::now() - fs::last_write_time(list) > 1h &&
+         flock(file.get(), LOCK_EX | LOCK_NB) == 0;
 }
 
 void check_names(const launcher_link::Sync& sync) {
@@ -219,20 +293,32 @@ launcher_link::Synced make_synced_folder(const std::string& root, const launcher
   update_cache(own, sync, fetch);
 
   // The latest job has all that came before it, but for what older jobs that ran on wrote later.
-  constexpr int most_searched = 8;
   FolderBuilder builder(project, own / "draft", sync);
   fs::file_time_type since = fs::file_time_type::min();
-  int searched = 0;
-  for (auto job = jobs.rbegin(); job != jobs.rend() && searched < most_searched; ++job) {
+  std::vector<std::string> ended;
+  for (auto job = jobs.rbegin(); job != jobs.rend(); ++job) {
+    const fs::path list = own / (job->second + ".list");
+    if (job != jobs.rbegin() && fs::exists(own / (job->second + ".ended"))) continue;
+    if (has_ended(list)) ended.push_back(job->second);
     builder.inherit(job->second, since);
-    if (searched++ == 0) since = fs::last_write_time(own / (job->second + ".list")) - 1ns;
+    if (job == jobs.rbegin()) since = fs::last_write_time(list) - 1ns;
   }
+  launcher_link::Synced synced;
+  builder.add_inherited_files(synced);
   builder.add_launched_files();
   const std::string name =
       fmt::format("{}-{}", jobs.empty() ? 1 : jobs.rbegin()->first + 1, sync.job);
   write_list(own / (name + ".list"), builder.list());
   fs::rename(own / "draft", project / name);
-  return {project / name, builder.inherited()};
+  for (const std::string& job : ended) write_atomically(own / (job + ".ended"), "");
+  synced.folder = project / name;
+  return synced;
+}
+
+void hold_synced_folder() {
+  const fs::path folder = fs::current_path();
+  const fs::path list = folder.parent_path() / ".ddprun" / (folder.filename().native() + ".list");
+  flock(open(list.c_str(), O_RDWR | O_CLOEXEC), LOCK_SH);
 }
 
 }  // namespace ddprun

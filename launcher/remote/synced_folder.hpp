@@ -2,10 +2,12 @@
 
 // A node's side of --sync. Each directory that the user launches from has a folder here:
 //
-//   N-JOB/            a job's working directory: copies of the files that were launched, and hard
-//                     links to what earlier jobs wrote. Nothing in it is ever changed or removed.
+//   N-JOB/            a job's working directory: the files that were launched, and what earlier
+//   jobs
+//                     wrote. ddprun never changes or removes anything in it.
 //   .ddprun/files/    the latest files, so that only changed ones are sent
 //   .ddprun/files.list, .ddprun/N-JOB.list   what was put in each of those folders
+//   .ddprun/N-JOB.ended   that job has ended, and a later folder has what it wrote
 
 #include <functional>
 #include <stdexcept>
@@ -23,5 +25,9 @@ using FetchFiles = std::function<std::string(const std::vector<int>&)>;
 // std::runtime_error.
 launcher_link::Synced make_synced_folder(const std::string& root, const launcher_link::Sync& sync,
                                          const FetchFiles& fetch);
+
+// Shows later launches that the job in the working directory may still write, until this process
+// exits.
+void hold_synced_folder();
 
 }  // namespace ddprun

@@ -161,7 +161,7 @@ Remarks remarks_on(const job_event::Debugging& rank) {
       {fmt::format("{} {} at {}; stall timers are held", who,
                    rank.is_post_mortem ? "waits for a post-mortem" : "has stopped in the debugger",
                    rank.place),
-       {fmt::format("unless a terminal takes it now, `ddprun debug last --rank {}` attaches; it "
+       {fmt::format("unless a terminal takes it now, `ddprun debug --rank {}` attaches; it "
                     "waits for {}",
                     rank.rank, duration_text(rank.patience))}}};
   if (rank.framework_timeout && !rank.is_post_mortem) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
 
 #include <fmt/core.h>
 
@@ -12,7 +13,7 @@
 namespace ddprun {
 
 std::string share_text(Duration part, Duration whole) {
-  const double share = std::chrono::duration<double>(part) / std::max<Duration>(whole, 1ms);
+  const double share = std::chrono::duration<double>(part) / std::max<Duration>(whole, 1ns);
   return fmt::format("{} ({:.0f}%)", part > 0s ? duration_text(part) : "0s", 100 * share);
 }
 

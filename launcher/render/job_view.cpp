@@ -76,6 +76,13 @@ std::string hosts_of(const JobView& job) {
     hosts = job.history->hosts;
     hosts.resize(std::min(hosts.size(), most));
   }
+  if (job.is_only_history && job.history && job.history->hosts.empty() &&
+      !job.history->addresses.empty()) {
+    hosts.clear();
+    for (const NodeAddress& node : job.history->addresses) {
+      if (hosts.size() < most) hosts.push_back(node.host);
+    }
+  }
   const auto others = job.first().nodes - std::ssize(hosts);
   return join(hosts, ",") + (others > 0 ? fmt::format("+{}", others) : "");
 }

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <string_view>
@@ -217,13 +218,20 @@ class TimelinePage {
   }
 
   // The line breaks between attempts.
-  std::string chart(const char* title, const std::function<double(const Sample&)>& value_of,
+  std::string chart(const char* title, bool cuts_peaks,
+                    const std::function<double(const Sample&)>& value_of,
                     const std::function<std::string(double)>& label_of) const {
     constexpr double height = 80;
     constexpr double margin = 8;
-    double most = 0;
-    for (const Sample& sample : history_.samples) most = std::max(most, value_of(sample));
-    if (most <= 0) return {};
+    std::vector<double> values;
+    for (const Sample& sample : history_.samples) {
+      if (value_of(sample) > 0) values.push_back(value_of(sample));
+    }
+    if (values.empty()) return {};
+    std::ranges::sort(values);
+    // One stall would flatten every other step.
+    const double most =
+        cuts_peaks ? std::min(values.back(), 3 * values[values.size() / 2]) : values.back();
     std::string path;
     std::string points;
     std::optional<std::ptrdiff_t> last_attempt;
@@ -232,7 +240,7 @@ class TimelinePage {
       const auto attempt =
           std::ranges::upper_bound(history_.attempts, sample.at, {}, &JobHistory::Attempt::began) -
           history_.attempts.begin();
-      const double y = height - (height - margin) * value_of(sample) / most;
+      const double y = height - (height - margin) * std::min(value_of(sample) / most, 1.0);
       const bool is_first = std::exchange(last_attempt, attempt) != attempt;
       path += fmt::format("{}{:.1f} {:.1f}", is_first ? 'M' : 'L', x_of(sample.at), y);
       if (is_first)
@@ -244,14 +252,14 @@ class TimelinePage {
         R"(<text x="{8}" y="12" text-anchor="end">{9}</text><text x="{8}" y="{5}" text-anchor="end">0</text><path class="series" d="{10}"/>{11}</svg>)"
         "\n",
         title, page_width, height + 4, axis(height, false), label_width, height, plot_width, margin,
-        label_width - 10, label_of(most), path, points);
+        label_width - 10, (most < values.back() ? "over " : "") + label_of(most), path, points);
   }
 
   std::string charts() const {
     const auto size = [](double bytes) { return size_text(static_cast<std::uint64_t>(bytes)); };
     const std::string all =
         chart(
-            "Step time of the slowest rank",
+            "Step time of the slowest rank", true,
             [](const Sample& each) {
               return std::chrono::duration<double>(each.step_time.value_or(0s)).count();
             },
@@ -260,10 +268,10 @@ class TimelinePage {
                                  : fmt::format("{:.1f} s", seconds);
             }) +
         chart(
-            "Memory of the largest rank",
+            "Memory of the largest rank", false,
             [](const Sample& each) { return static_cast<double>(each.memory); }, size) +
         chart(
-            "Memory of the fullest GPU",
+            "Memory of the fullest GPU", false,
             [](const Sample& each) { return static_cast<double>(each.gpu_memory); }, size);
     return all.empty() ? "<p class=\"quiet\">No attempt lasted long enough to measure its step "
                          "time or memory.</p>\n"

@@ -112,7 +112,9 @@ struct WantsFiles {
 
 struct Synced {
   std::string folder;
-  int inherited = 0;  // files that earlier jobs wrote
+  int inherited = 0;                   // files that earlier jobs wrote
+  std::vector<std::string> linked;     // those of them that are hard links
+  std::vector<std::string> rewritten;  // those that take the place of a launched file
   std::string problem;
 };
 

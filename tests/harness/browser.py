@@ -27,8 +27,9 @@ class Browser:
         self.events = []
         target = self.call("Target.createTarget", url="about:blank")
         self._session = self.call("Target.attachToTarget", flatten=True, **target)
-        for domain in ("Page", "Network", "Log"):
+        for domain in ("Page", "Network"):
             self.call(f"{domain}.enable")
+        self.call("Page.setLifecycleEventsEnabled", enabled=True)
 
     def __enter__(self):
         return self
@@ -59,10 +60,11 @@ class Browser:
         size = {"width": width, "height": 600, "deviceScaleFactor": 1, "mobile": False}
         self.call("Emulation.setDeviceMetricsOverride", **size)
         self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
-        self.evaluate(
-            "new Promise(done => document.readyState == 'complete' ? done() : onload = () => done())"
-        )
+        loaded = (self.call("Page.navigate", url=path.as_uri())["loaderId"], "load")
+        while loaded not in [
+            (e["loaderId"], e["name"]) for e in self.of_kind("Page.lifecycleEvent")
+        ]:
+            self._receive()
 
     def evaluate(self, expression):
         answer = self.call(

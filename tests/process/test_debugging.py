@@ -74,6 +74,37 @@ def test_torchs_breakpoint_reaches_another_host_and_holds_the_stall_timer(ddprun
         assert "stalled" not in terminal.text() and "[0] done 0" in terminal.text()
 
 
+def test_forked_loaders_neither_keep_the_terminal_nor_go_without_it(ddprun):
+    body = """import multiprocessing, os, time
+def load(secret=7):
+    while not os.path.exists("go"): time.sleep(0.01)
+    breakpoint()
+    print("loaded")
+loader = multiprocessing.get_context("fork").Process(target=load)
+breakpoint()
+loader.start()
+loader.join()
+"""
+    with Terminal(ddprun, [DDPRUN, ddprun.script("forks.py", body)]) as terminal:
+        wait_for_prompt(terminal, "-> loader.start()")
+        ask(terminal, "n", "-> loader.join()")
+        terminal.type("c", "Enter")
+        terminal.wait_for("has left the debugger")
+        ddprun.go()
+        wait_for_prompt(terminal, "load()")
+        ask(terminal, "p secret * 6", "\n42\n")
+        leave(terminal)
+
+
+def test_the_debugger_finds_the_terminal_when_all_output_goes_to_a_file(ddprun, tmp_path):
+    script = ddprun.script("stops.py", PLAIN + STOPS)
+    with Terminal(ddprun, ["sh", "-c", '"$@" >log 2>&1', "sh", DDPRUN, script, 0]) as terminal:
+        wait_for_prompt(terminal, "stops.py")
+        ask(terminal, "p -secret", "\n-100\n")
+        leave(terminal)
+    assert "done 0" in (tmp_path / "log").read_text()
+
+
 def test_stopped_ranks_take_turns(ddprun):
     script = ddprun.script("stops.py", PLAIN + STOPS)
     with Terminal(ddprun, [DDPRUN, "--nproc-per-node", 3, script, 0, 1, 2]) as terminal:
@@ -91,11 +122,12 @@ def test_stopped_ranks_take_turns(ddprun):
 
 def test_without_a_terminal_the_rank_waits_for_ddprun_debug(ddprun, alone):
     job = ddprun.job(ddprun.script("stops.py", PLAIN + STOPS), 1, workers=1)
-    job[0].wait_for("`ddprun debug last --rank 1` attaches; it waits for 10m")
+    job[0].wait_for("`ddprun debug --rank 1` attaches; it waits for 10m")
     refused = ddprun.command("debug", "last", "--rank", 0, exit_code=1)
     assert "not stopped in the debugger" in refused.stderr
+    ddprun.run("true")
     for keys, ending in ((["C-]"], "stays stopped"), (["c", "Enter"], "exit code 0")):
-        with Terminal(ddprun, [DDPRUN, "debug", "last"], is_alone=False) as terminal:
+        with Terminal(ddprun, [DDPRUN, "debug"], is_alone=False) as terminal:
             wait_for_prompt(terminal, "debugging rank 1")
             ask(terminal, f"p secret + {len(keys)}", f"\n{101 + len(keys)}\n")
             terminal.type(*keys)

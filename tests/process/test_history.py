@@ -25,10 +25,13 @@ FAILS_ONCE = [
 # Texts in the drawings that overlap one another, or are cut off.
 CROWDED = """[...document.querySelectorAll('svg')].flatMap(svg => {
   const frame = svg.getBoundingClientRect();
-  const boxes = [...svg.querySelectorAll('text')].map(t => [t.textContent, t.getBoundingClientRect()]);
-  return boxes.filter(([, a], i) => a.left < frame.left - 1 || a.right > frame.right + 1 ||
-    boxes.some(([, b], j) => j < i && a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom)
-  ).map(([text]) => text);
+  const texts = [...svg.querySelectorAll('text')];
+  const boxes = texts.map(text => text.getBoundingClientRect());
+  const meet = (a, b) =>
+    a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+  const isCut = box => box.left < frame.left - 1 || box.right > frame.right + 1;
+  return texts.filter((_, i) => isCut(boxes[i]) || boxes.slice(0, i).some(b => meet(b, boxes[i])))
+    .map(text => text.textContent);
 })"""
 
 

@@ -182,3 +182,67 @@ def test_detach_alone_leaves_a_job_on_this_machine(ddprun, alone):
     job = ddprun.command("--detach", "sh", "-c", "echo words; exit 5").stdout.strip()
     assert ddprun.command("attach", job, exit_code=5).stdout == "words\n"
     wait_until(lambda: not ddprun.survivors(), "the agent to exit")
+
+
+@pytest.fixture
+def synced(ddprun, tmp_path):
+    """Runs a shell command with --sync on this machine, from `synced.work`."""
+
+    def run(command, waits=True):
+        options = {"cwd": run.work, "env": {"XDG_DATA_HOME": tmp_path / "data"}}
+        launch = ddprun.run if waits else ddprun.start
+        return launch("--hosts", "localhost", "--sync", "sh", "-c", command, **options)
+
+    run.work = tmp_path / "work"
+    run.work.mkdir()
+    return run
+
+
+def test_a_later_job_does_not_overwrite_an_earlier_ones_files(synced):
+    (synced.work / "config").write_text("launched\n")
+    first = synced("echo first >model.pt; echo tuned >config; truncate -s 300M large")
+    (synced.work / "config").chmod(0o664)
+    second = synced("cat model.pt config; stat -c %s large; echo second >model.pt")
+    assert second.stdout.split() == ["first", "tuned", str(300 << 20)]
+    assert "their version of config" in second.stderr
+    assert (folder_of(first) / "model.pt").read_text() == "first\n"
+    is_link = (folder_of(first) / "large").stat().st_nlink > 1
+    assert ("in place: large" in second.stderr) == is_link
+
+
+def test_a_folder_may_become_a_link_and_what_that_leads_to_is_left_alone(synced, tmp_path):
+    (synced.work / "data/cats").mkdir(parents=True)
+    (synced.work / "data/cats/labels").write_text("mine\n")
+    synced("true")
+    (synced.work / "data").rename(tmp_path / "store")
+    (synced.work / "data").symlink_to(tmp_path / "store")
+    for _ in range(2):
+        assert synced("cat data/cats/labels").stdout == "mine\n"
+    assert (tmp_path / "store/cats/labels").exists()
+
+
+def test_a_long_jobs_checkpoint_is_found_after_many_other_launches(synced, ddprun, tmp_path):
+    job = synced(f"echo up; until [ -e {tmp_path}/go ]; do sleep 0.02; done; echo >last", False)
+    job.wait_for("^up")
+    for _ in range(10):
+        synced("true")
+        for path in tmp_path.glob("data/ddprun/sync/*/.ddprun/*-*.list"):
+            os.utime(path, (1e9, 1e9))
+    ddprun.go()
+    assert job.wait() == 0
+    assert [synced("ls").stdout for _ in range(2)] == ["last\n"] * 2
+    assert len(list(tmp_path.glob("data/ddprun/sync/*/.ddprun/*.ended"))) == 11
+
+
+def test_what_git_ignores_stays_here_also_from_an_ignored_folder(synced, ddprun, tmp_path):
+    subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
+    (tmp_path / ".gitignore").write_text(".env\nwork/\n")
+    for name in (".env", "train.py"):
+        (synced.work / name).touch()
+    assert synced("ls -A").stdout == ""
+    words = ["--hosts", "localhost", "--sync", "train.py"]
+    assert "git ignores it" in ddprun.command(*words, cwd=synced.work, exit_code=2).stderr
+
+
+def test_check_needs_no_directory_on_the_hosts(laptop):
+    assert len(json.loads(laptop("check", *HOSTS, "--json").stdout)["nodes"]) == 2

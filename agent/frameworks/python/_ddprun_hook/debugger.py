@@ -101,12 +101,14 @@ def _has_piped_commands() -> bool:
 def _interact(interaction: Any, debugger: Any, *arguments: Any) -> None:
     """Line editing needs Python's own streams, which a logger may have wrapped."""
     streams = sys.stdin, sys.stdout, sys.stderr, debugger.stdout
-    sys.stdin, sys.stdout, sys.stderr = sys.__stdin__, sys.__stdout__, sys.__stderr__
-    debugger.stdout = sys.stdout
-    try:
-        interaction(debugger, *arguments)
-    finally:
-        sys.stdin, sys.stdout, sys.stderr, debugger.stdout = streams
+    # multiprocessing closes Python's own stdin in its children.
+    with open(0, closefd=False) as keyboard:
+        sys.stdin, sys.stdout, sys.stderr = keyboard, sys.__stdout__, sys.__stderr__
+        debugger.stdout = sys.stdout
+        try:
+            interaction(debugger, *arguments)
+        finally:
+            sys.stdin, sys.stdout, sys.stderr, debugger.stdout = streams
 
 
 def _end_session() -> None:
@@ -114,6 +116,17 @@ def _end_session() -> None:
     if _current is not None:
         _current.close()
     _current = None
+
+
+def _leave_parents_session() -> None:
+    global _turn
+    _turn = threading.RLock()
+    with Harmless():
+        _end_session()
+
+
+def _ends_thread(frame: FrameType) -> bool:
+    return frame.f_back is None and "__return__" in frame.f_locals
 
 
 def install(pdb: Any, agent: str, rank: int) -> None:
@@ -140,7 +153,8 @@ def install(pdb: Any, agent: str, rank: int) -> None:
             try:
                 _interact(interaction, self, frame, *rest)
             finally:
-                if frame is None or self.ddprun_continues or getattr(self, "quitting", False):
+                is_over = self.ddprun_continues or getattr(self, "quitting", False)
+                if is_over or frame is None or _ends_thread(frame):
                     _end_session()
 
     def note_continue(self: Any) -> None:
@@ -148,6 +162,9 @@ def install(pdb: Any, agent: str, rank: int) -> None:
         set_continue(self)
 
     pdb.Pdb.interaction, pdb.Pdb.set_continue = interact, note_continue
+    os.register_at_fork(
+        before=lambda: _flush() if _current else None, after_in_child=_leave_parents_session
+    )
 
 
 def offer_post_mortem(agent: str, rank: int, trace: TracebackType) -> Session:
