@@ -56,9 +56,8 @@ class Recorder {
   virtual ~Recorder() = default;
 
   virtual void note(const JobEvent& event) = 0;
-  // Never blocks.
+  // Neither of these blocks.
   virtual void save(const Standing& standing) = 0;
-  // Blocks briefly.
   virtual void finish(const Standing& standing, const Verdict& verdict) = 0;
 };
 

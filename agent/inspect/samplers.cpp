@@ -32,8 +32,7 @@ std::optional<std::string> find_py_spy(int pid) {
   const std::string words = proc::read_file(fmt::format("/proc/{}/cmdline", pid));
   for (const fs::path& neighbour :
        {fs::path(words.substr(0, words.find('\0'))), fs::read_symlink("/proc/self/exe", ignored)}) {
-    if (const fs::path path = neighbour.parent_path() / "py-spy";
-        path.is_absolute() && is_runnable(path))
+    if (fs::path path = neighbour.parent_path() / "py-spy"; path.is_absolute() && is_runnable(path))
       return path;
   }
   return find_on_path("py-spy", environment_variable("PATH"));

@@ -112,8 +112,9 @@ void LiveLines::type(int rank, Bar& bar, std::string_view text) {
 // Returns the rank's last line, which then is a bar's row again. Empty if that is out of reach.
 std::string LiveLines::take_back_line(int rank) {
   const auto last_of = [&] {
-    return std::find_if(lines_.rbegin(), lines_.rend(),
-                        [&](const Line& line) { return std::ranges::count(line.ranks, rank) > 0; })
+    return std::ranges::find_if(
+               lines_.rbegin(), lines_.rend(),
+               [&](const Line& line) { return std::ranges::count(line.ranks, rank) > 0; })
         .base();
   };
   const auto after = last_of();

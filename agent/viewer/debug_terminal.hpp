@@ -23,6 +23,7 @@ class DebugTerminal {
       OnIdle on_idle = [](auto&) {});
   DebugTerminal(const DebugTerminal&) = delete;
   DebugTerminal& operator=(const DebugTerminal&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): only a wrong format string would throw
   ~DebugTerminal() { release(); }
 
   void offer(int rank);

@@ -64,7 +64,7 @@ class Launcher {
     loop_.run();
     if (exit_code_) block_all_signals();
     if (history_ && verdict_) history_->finish({}, *verdict_);
-    if (history_ && !verdict_ && !history_->flush())
+    if (history_ && !history_->flush() && !verdict_)
       std::fputs(
           "ddprun: warning: the job's record cannot be written here, so look for the job on its "
           "hosts\n",

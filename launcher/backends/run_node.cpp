@@ -11,7 +11,9 @@ int run_node(const AgentConfig& config, JobHistory heading, HistoryRecorder::Pla
              const PlanEpilogue& plan_epilogue) {
   places.in_log_directory = !config.output.log_dir.empty();
   HistoryRecorder recorder(std::move(heading), recorded_text, std::move(places));
-  return run_agent(config, {event_text, node_event_text, plan_epilogue}, recorder).exit_code();
+  const Verdict verdict = run_agent(config, {event_text, node_event_text, plan_epilogue}, recorder);
+  recorder.flush();
+  return verdict.exit_code();
 }
 
 }  // namespace ddprun

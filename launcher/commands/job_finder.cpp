@@ -150,7 +150,7 @@ std::vector<JobView> JobFinder::all() { return find(""); }
 // Nodes that were started by hand have no identity until they have met.
 std::optional<JobView> JobFinder::again(const JobView& earlier) {
   const bool has_met =
-      !earlier.identity().empty() && !(earlier.is_only_history && earlier.first().world_size == 0);
+      !earlier.identity().empty() && (!earlier.is_only_history || earlier.first().world_size > 0);
   std::optional<JobView> found;
   for (JobView& job : find(earlier.first().job_id)) {
     if (job.first().job_id != earlier.first().job_id) continue;

@@ -91,7 +91,6 @@ void HistoryRecorder::save(const Standing& standing) {
 void HistoryRecorder::finish(const Standing& standing, const Verdict& verdict) {
   builder_.finish(verdict);
   save(standing);
-  flush();
 }
 
 // A disk that has already left a write unanswered for that long is not waited for at all.

@@ -40,6 +40,12 @@ std::vector<std::string> names_in(const std::string& folder) {
 
 // A job that may still run keeps its history however old, since that is how it is found again.
 void remove_oldest(const std::string& folder) {
+  // Listing the folder would take a good part of each launch in a sweep of short jobs.
+  const std::string mark = folder + "/pruned";
+  if (struct stat last{};
+      stat(mark.c_str(), &last) == 0 && std::abs(std::time(nullptr) - last.st_mtime) < 60)
+    return;
+  futimens(UniqueFd(open(mark.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600)).get(), nullptr);
   const std::vector<std::string> names = names_in(folder);
   for (std::size_t at = 0; at + kept_histories < names.size(); ++at) {
     const std::string path = folder + "/" + names[at];

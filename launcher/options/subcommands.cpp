@@ -1,30 +1,36 @@
 #include "launcher/options/subcommands.hpp"
 
 #include <algorithm>
+#include <iterator>
 
 namespace ddprun {
+namespace {
 
-std::span<const Subcommand> all_subcommands() {
-  constexpr Flag help{
-      "", "help", into<&CommandLine::help, at_once>, "", "show these options", Flag::Origin::ddprun,
-      'h'};
-  constexpr Flag hosts{"", "hosts", into<&CommandLine::hosts>, "HOST[:PORT],...",
-                       "the daemons to ask (those in the config)"};
-  constexpr Flag key{"", "key-file", into<&CommandLine::key_file>, "FILE",
-                     "the cluster's key (that in the config)"};
-  constexpr Flag config{"", "config", into<&CommandLine::config>, "FILE",
-                        "instead of /etc/ddprun/config.json and the user's"};
-  constexpr Flag json{"", "json", into<&CommandLine::json>, "", "print JSON"};
-  constexpr Flag metrics{"", "metrics", into<&CommandLine::metrics>, "ADDR:PORT",
-                         "serve /metrics and /healthz there (off)"};
-  constexpr Flag output{"",
-                        "output",
-                        into<&CommandLine::output>,
-                        "FILE",
-                        "where (a name made from the job's id)",
-                        Flag::Origin::ddprun,
-                        'o'};
-  static const std::vector<Subcommand> subcommands{
+namespace shared {
+constexpr Flag help{
+    "", "help", into<&CommandLine::help, at_once>, "", "show these options", Flag::Origin::ddprun,
+    'h'};
+constexpr Flag hosts{"", "hosts", into<&CommandLine::hosts>, "HOST[:PORT],...",
+                     "the daemons to ask (those in the config)"};
+constexpr Flag key{"", "key-file", into<&CommandLine::key_file>, "FILE",
+                   "the cluster's key (that in the config)"};
+constexpr Flag config{"", "config", into<&CommandLine::config>, "FILE",
+                      "instead of /etc/ddprun/config.json and the user's"};
+constexpr Flag json{"", "json", into<&CommandLine::json>, "", "print JSON"};
+constexpr Flag metrics{"", "metrics", into<&CommandLine::metrics>, "ADDR:PORT",
+                       "serve /metrics and /healthz there (off)"};
+constexpr Flag output{"",
+                      "output",
+                      into<&CommandLine::output>,
+                      "FILE",
+                      "where (a name made from the job's id)",
+                      Flag::Origin::ddprun,
+                      'o'};
+}  // namespace shared
+
+std::vector<Subcommand> job_commands() {
+  using namespace shared;
+  return {
       {"run", "PROGRAM [ARGS...]", "run a job; the word may be left out"},
       {"check", "", "test the nodes, their network and an all-reduce; takes a job's options"},
       {"submit", "PROGRAM [ARGS...]", "start a job through the daemons, print its id and detach"},
@@ -89,6 +95,12 @@ std::span<const Subcommand> all_subcommands() {
         config,
         help}},
       {"stop", "JOB", "ask a job to stop, and wait until it has", {hosts, key, config, help}},
+  };
+}
+
+std::vector<Subcommand> other_commands() {
+  using namespace shared;
+  return {
       {"daemon",
        "",
        "start jobs on this node for whoever holds the key",
@@ -111,6 +123,16 @@ std::span<const Subcommand> all_subcommands() {
       {"keygen", "FILE", "write a new key", {help}},
       {"help", "[COMMAND]", "describe ddprun, or one of these commands", {help}},
   };
+}
+
+}  // namespace
+
+std::span<const Subcommand> all_subcommands() {
+  static const std::vector<Subcommand> subcommands = [] {
+    std::vector<Subcommand> all = job_commands();
+    std::ranges::move(other_commands(), std::back_inserter(all));
+    return all;
+  }();
   return subcommands;
 }
 

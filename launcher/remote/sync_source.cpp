@@ -132,7 +132,7 @@ launcher_link::Sync list_working_directory(const std::string& program) {
   refuse_data_sets(files);
   std::error_code error;
   const std::string path = std::filesystem::path(program).lexically_normal();
-  if (program.find('/') != 0 && !path.starts_with("../") &&
+  if (!program.starts_with('/') && !path.starts_with("../") &&
       (contains(program, "/") || path.ends_with(".py")) &&
       std::filesystem::is_regular_file(path, error) &&
       std::filesystem::relative(path, error) == path && !files.contains(path))

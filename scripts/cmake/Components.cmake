@@ -37,6 +37,9 @@ elseif(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   list(APPEND warnings -Wno-deprecated-declarations)
 endif()
 target_compile_options(ddprun_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+# Nobody replaces our functions at run time, so they may be inlined and dropped as in a program.
+target_compile_options(ddprun_settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition;-ffunction-sections;-fdata-sections>")
 if(DDPRUN_SANITIZE)
   set(sanitizers -fsanitize=${DDPRUN_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   if(DDPRUN_SANITIZE STREQUAL thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)

@@ -1,6 +1,7 @@
 """What a job leaves behind: ddprun status last, and ddprun timeline in a browser."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -90,6 +91,7 @@ def test_records_are_private_and_bounded_and_go_with_the_logs(ddprun, tmp_path):
     for number in range(250):
         shutil.copy(first, first.with_name(f"{number:014}-old.json"))
     first.with_name("00000000000300-damaged.json").write_text("{")
+    os.utime(first.with_name("pruned"), (0, 0))
     ddprun.run("--log-dir", "logs", "sh", "-c", "exit 3", exit_code=3)
     assert len(histories(tmp_path)) == 200 and first.exists()
     (copy,) = tmp_path.glob("logs/*/history.json")

@@ -130,26 +130,11 @@ DeviceFiles count_device_files() {
 }
 
 // Running ddprun a second time is a tenth of a launch, which a machine without the driver is
-// spared. False in any doubt.
+// spared. This loads nothing: glibc looks for the file, and gives an error only if there is none.
 bool lacks_libraries() {
-  auto [reader, writer] = open_pipe();
-  const pid_t child = reader ? fork() : -1;
-  if (child == 0) {
-    // If it gets stuck, it must keep no pipe or socket open.
-    dup2(writer.get(), STDIN_FILENO);
-    if (close_descriptors_from(STDOUT_FILENO) && !Nvml() && load_cuda() == nullptr)
-      std::ignore = write(STDIN_FILENO, "n", 1);
-    _exit(0);
-  }
-  if (child < 0) return false;
-  writer.reset();
-  const std::optional<std::string> answer = read_until_closed(reader.get(), Clock::now() + 100ms);
-  if (answer) {
-    waitpid(child, nullptr, 0);
-  } else {
-    end_stuck_child(ProcessHandle::open(child));
-  }
-  return answer == "n";
+  return std::ranges::all_of(std::array{"libnvidia-ml.so.1", "libcuda.so.1"}, [](const char* name) {
+    return dlopen(name, RTLD_LAZY | RTLD_NOLOAD) == nullptr && dlerror() != nullptr;
+  });
 }
 
 struct ChildAnswer {
