@@ -143,7 +143,7 @@ list(TRANSFORM manual PREPEND "${PROJECT_BINARY_DIR}/")
 add_custom_command(OUTPUT ${manual} COMMAND ${DDPRUN_MANUAL_WRITER} ${manual} DEPENDS ${DDPRUN_MANUAL_WRITER} VERBATIM)
 add_custom_target(ddprun_manual ALL DEPENDS ${manual})
 
-# Nothing in these is hot, and a small program starts sooner.
+# A small program starts sooner, and these spend their time in the kernel.
 if(CMAKE_CXX_FLAGS_RELEASE MATCHES -O2)
   foreach(target ddprun_launcher ddprun_agent)
     target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-Os>)
