@@ -53,8 +53,9 @@ void JobAnnouncer::offer_terminal(const launcher_link::Paused& paused, bool is_h
                                   const std::string& control_socket) {
   if (config_.launcher_link) {
     if (console_rank_ == 0) console_.tell_launcher(paused);
-  } else if (owns_terminal()) {
+  } else if (owns_terminal() || (config_.console_rank == 0 && has_waiting_pipe())) {
     if (!terminal_) terminal_.emplace(loop_, console_, local_channel(control_socket));
+    if (!owns_terminal()) terminal_->work_by_lines(config_.debug_wait);
     offers_.remove_if([](const net::Timer& offer) { return !offer.is_set(); });
     offers_.emplace_back(loop_).after(is_here ? 0s : 1s, [this, rank = paused.rank] {
       if (terminal_) terminal_->offer(rank);

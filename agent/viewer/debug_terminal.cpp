@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 
 #include "rendezvous/base/overloaded.hpp"
+#include "rendezvous/base/text.hpp"
 #include "rendezvous/net/background.hpp"
 
 namespace ddprun {
@@ -41,16 +42,34 @@ void DebugTerminal::on_answer(const inspection::Answer& answer) {
       },
       [&](const inspection::Attached& attached) {
         keyboard_.emplace();
-        console_.say(fmt::format("debugging rank {} on {}; other output waits, and Ctrl-] leaves",
-                                 ranks_.front(), attached.host));
+        console_.say(fmt::format("debugging rank {} on {}; {}", ranks_.front(), attached.host,
+                                 patience_ ? "type whole lines, since srun is in between"
+                                           : "other output waits, and Ctrl-] leaves"));
         console_.lend(true);
         read_keys();
+        if (patience_) {
+          first_line_.after(is_deserted_ ? 0s : *patience_, [this] {
+            is_deserted_ = true;
+            on_keys("");
+          });
+        }
       },
-      [&](const inspection::Screen& screen) { console_.show_lent(screen.bytes.text); },
+      [&](const inspection::Screen& screen) { show(screen.bytes.text); },
       [&](const inspection::Done& done) { finish(done.problem); },
       [](const auto&) {},
   };
   std::visit(take, answer);
+}
+
+// srun would hold a prompt back until its line ends.
+void DebugTerminal::show(const std::string& bytes) {
+  console_.show_lent(bytes);
+  if (!patience_) return;
+  line_ += bytes;
+  line_.erase(0, line_.rfind('\n') + 1);
+  if (!contains(line_, "Pdb) ")) return;
+  line_.clear();
+  console_.show_lent("\n");
 }
 
 void DebugTerminal::read_keys() {
@@ -63,6 +82,7 @@ void DebugTerminal::read_keys() {
 // When piped commands run out, the program goes on.
 void DebugTerminal::on_keys(std::string keys) {
   constexpr char leave = '\x1d';
+  first_line_.cancel();
   if (keys.find(leave) != std::string::npos) {
     console_.show_lent("\n");
     release();
@@ -81,6 +101,7 @@ void DebugTerminal::on_keys(std::string keys) {
 
 void DebugTerminal::release() {
   session_.renew();
+  first_line_.cancel();
   if (!keyboard_) return;
   keyboard_.reset();
   console_.lend(false);

@@ -27,10 +27,13 @@ class DebugTerminal {
   ~DebugTerminal() { release(); }
 
   void offer(int rank);
+  // For use behind srun, which passes only whole lines, and may have nobody in front of it.
+  void work_by_lines(Duration patience) { patience_ = patience; }
 
  private:
   void attach();
   void on_answer(const inspection::Answer& answer);
+  void show(const std::string& bytes);
   void read_keys();
   void on_keys(std::string keys);
   void finish(const std::string& problem);
@@ -43,6 +46,10 @@ class DebugTerminal {
   std::deque<int> ranks_;  // the first has the terminal, or is about to
   std::unique_ptr<JobChannel> channel_;
   std::optional<RawKeyboard> keyboard_;
+  std::optional<Duration> patience_;  // for the first line
+  std::string line_;                  // unfinished
+  bool is_deserted_ = false;
+  net::Timer first_line_{loop_};
   net::Lifetime session_;
 };
 

@@ -1,6 +1,7 @@
 #include "agent/viewer/keyboard.hpp"
 
 #include <poll.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -18,6 +19,13 @@ std::atomic<bool> keyboard_is_taken;
 }  // namespace
 
 bool owns_terminal() { return is_in_foreground(STDIN_FILENO); }
+
+bool has_waiting_pipe() {
+  struct stat status{};
+  pollfd readable{.fd = STDIN_FILENO, .events = POLLIN};
+  return fstat(STDIN_FILENO, &status) == 0 && S_ISFIFO(status.st_mode) &&
+         poll(&readable, 1, 0) == 0;
+}
 
 std::optional<std::string> read_stdin(const std::function<bool()>& wanted) {
   constexpr int patience_ms = 200;

@@ -11,6 +11,9 @@ namespace ddprun {
 // Whether stdin is a terminal, in whose foreground this process runs.
 bool owns_terminal();
 
+// Whether stdin is a pipe that is open and empty, as is srun's in front of a terminal.
+bool has_waiting_pipe();
+
 // The next bytes of stdin, which are empty at its end. Nothing once `wanted` gives false. It
 // blocks.
 std::optional<std::string> read_stdin(const std::function<bool()>& wanted);

@@ -105,6 +105,29 @@ def test_the_debugger_finds_the_terminal_when_all_output_goes_to_a_file(ddprun, 
     assert "done 0" in (tmp_path / "log").read_text()
 
 
+def test_under_srun_any_rank_takes_whole_lines(ddprun, cluster):
+    script = ddprun.script("stops.py", PLAIN + STOPS)
+    launch = ["srun", "-N2", DDPRUN, "--nproc-per-node", 1, script, 1]
+    with Terminal(ddprun, [*cluster.login.enter, *launch]) as terminal:
+        terminal.wait_for(PROMPT)
+        terminal.type("p -secret", "Enter")
+        terminal.wait_for("-101")
+        terminal.wait_for(PROMPT, 2)
+        leave(terminal)
+
+
+def test_a_batch_jobs_rank_waits_for_ddprun_debug(ddprun, cluster, sbatch, tmp_path):
+    script = ddprun.script("stops.py", PLAIN + STOPS)
+    job = sbatch("-N 2", f"srun ddprun --nproc-per-node 1 {script} 1")
+    job.wait_for("`ddprun debug --rank 1` attaches")
+    wait_until(lambda: list(tmp_path.glob("state/ddprun/history/*.json")), "the job's record")
+    with Terminal(ddprun, [*cluster.login.enter, DDPRUN, "debug"], is_alone=False) as terminal:
+        wait_for_prompt(terminal, "debugging rank 1 on node")
+        ask(terminal, "p -secret", "\n-101\n")
+        leave(terminal)
+    assert job.wait() == 0, job
+
+
 def test_stopped_ranks_take_turns(ddprun):
     script = ddprun.script("stops.py", PLAIN + STOPS)
     with Terminal(ddprun, [DDPRUN, "--nproc-per-node", 3, script, 0, 1, 2]) as terminal:

@@ -1,6 +1,7 @@
 """The hook must see every ending, and otherwise not be seen."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -131,13 +132,18 @@ def test_the_worker_and_its_children_see_no_trace(ddprun, python, tmp_path, path
 
 
 def test_it_imports_nothing_but_built_in_modules(ddprun, python):
-    script = ddprun.script("modules.py", "import sys\nprint(*sys.modules)\n")
+    # Yama's permission can only be given through ctypes.
+    has_yama = os.path.exists("/proc/sys/kernel/yama")
+    script = ddprun.script(
+        "modules.py", f"import sys{', ctypes' * has_yama}\nprint(*sys.modules)\n"
+    )
     hooked, plain = (
         set(ddprun.run(*flags, script, env=python).stdout.split())
         for flags in ([], ["--no-python-hook"])
     )
     assert "_ddprun_hook" in hooked
     own = {"_ddprun_hook", "_ddprun_hook.finders", "sitecustomize"}
+    own |= {"_ddprun_hook.tracing"} if has_yama else set()
     assert hooked - plain <= own | {"_socket", "atexit", "faulthandler"}
 
 
