@@ -334,7 +334,7 @@ def test_each_job_has_its_own_ras_address_unless_one_is_given(ddprun):
 
 @pytest.mark.parametrize("flag", ["--stall-warn", "--stall-timeout"])
 def test_the_limits_take_seconds_or_off(ddprun, flag):
-    for value in ("off", 0):
+    for value in ("off", 0, "1m"):
         ddprun.run(flag, value, "true")
-    for value in ("-1", "nan", "1m"):
+    for value in ("-1", "nan", "1x"):
         assert "seconds, or off" in ddprun.run(f"{flag}={value}", "true", exit_code=2).stderr
