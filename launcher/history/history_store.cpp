@@ -45,7 +45,8 @@ void remove_oldest(const std::string& folder) {
   if (struct stat last{};
       stat(mark.c_str(), &last) == 0 && std::abs(std::time(nullptr) - last.st_mtime) < 60)
     return;
-  futimens(UniqueFd(open(mark.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600)).get(), nullptr);
+  const UniqueFd created(open(mark.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+  utimensat(AT_FDCWD, mark.c_str(), nullptr, 0);
   const std::vector<std::string> names = names_in(folder);
   for (std::size_t at = 0; at + kept_histories < names.size(); ++at) {
     const std::string path = folder + "/" + names[at];
