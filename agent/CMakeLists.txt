@@ -21,6 +21,8 @@ add_library(ddprun_agent STATIC
   core/node_setup.cpp
   core/node_workspace.cpp
   core/service_manager.cpp
+  core/site_check.cpp
+  core/time_limit.cpp
   core/worker_group.cpp
   frameworks/python_hook.cpp
   frameworks/pytorch.cpp
@@ -82,6 +84,22 @@ add_library(ddprun_agent STATIC
   process/sweep.cpp
   process/tool.cpp
   process/training_process.cpp
+  snapshots/buffer_pool.cpp
+  snapshots/catalogue.cpp
+  snapshots/checkpoint_folder.cpp
+  snapshots/codec.cpp
+  snapshots/dcp_metadata.cpp
+  snapshots/disk_worker.cpp
+  snapshots/leader.cpp
+  snapshots/leader_host.cpp
+  snapshots/peer_link.cpp
+  snapshots/piece_store.cpp
+  snapshots/rank_link.cpp
+  snapshots/retention.cpp
+  snapshots/service.cpp
+  snapshots/session.cpp
+  snapshots/session_taking.cpp
+  snapshots/transfers.cpp
   viewer/debug_terminal.cpp
   viewer/job_channel.cpp
   viewer/keyboard.cpp
@@ -94,6 +112,8 @@ ddprun_expose_headers(ddprun_agent agent)
 target_link_libraries(ddprun_agent
   PUBLIC ddprun_rendezvous
   PRIVATE Boost::headers nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+
+target_include_directories(ddprun_agent SYSTEM PRIVATE "${xxHash_HEADERS}")
 
 file(GLOB_RECURSE hook_files CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/frameworks/python" frameworks/python/*.py)
 foreach(file ${hook_files})

@@ -35,6 +35,9 @@ struct SlurmRole {
   std::function<bool()> withholds_gpus;
   // Asks how long Slurm lets a job that it has preempted run on. Unset with --shutdown-timeout.
   std::function<Duration()> grace_left;
+  // Asks how long the job has until its time limit; nothing if it has none.
+  std::function<std::optional<Duration>()> time_left;
+  bool requeues = false;  // the launcher has Slurm run the job again after that limit
 };
 
 // Everything that one node's agent is told. The launcher has resolved and checked it all.
@@ -61,7 +64,10 @@ struct AgentConfig {
   std::string command_text;  // as it is shown
   std::string role = "default";
   protocol::RestartPolicy policy;
-  std::string preload;  // Python modules between commas
+  std::string preload;         // Python modules between commas
+  bool chose_preload = false;  // ddprun did, so it says nothing when workers start cold
+  std::string checkpoint_dir;
+  std::string health_command;
   bool post_mortem = false;
   Duration debug_wait = 10min;
   std::string python_hook_directory;  // empty: no hook

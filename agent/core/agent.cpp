@@ -27,6 +27,7 @@
 #include "agent/output/terminal_modes.hpp"
 #include "agent/process/resources.hpp"
 #include "agent/process/signals.hpp"
+#include "agent/snapshots/service.hpp"
 #include "rendezvous/analysis/causes.hpp"
 #include "rendezvous/base/blocked_signals.hpp"
 #include "rendezvous/base/trace.hpp"
@@ -115,7 +116,7 @@ class Agent {
   void open_worker_group() {
     workers_.reset();
     workers_ = std::make_unique<WorkerGroup>(
-        loop_, console_, config_, workspace_, health_,
+        loop_, console_, config_, workspace_, health_, snapshots_,
         [this](Event event) { handle(std::move(event)); },
         [this](int rank) {
           announcer_.offer_terminal({rank, lifecycle_.run()}, workers_->has_rank(rank),
@@ -232,6 +233,7 @@ class Agent {
     // `ddprun stop` always stops the job, whatever --signals-to-handle says.
     if (is_stop(signal) || signal == SIGTERM) {
       if (verdict_ && signal == SIGINT) on_server_done();
+      if (signal == SIGINT) snapshots_.abandon();
       handle(StopSignal{signal});
     } else if (signal == SIGWINCH) {
       workers_->follow_window_size();
@@ -259,8 +261,10 @@ class Agent {
       }
     }
     is_handling_ = false;
-    if (launcher_ && lifecycle_.is_spare() && !std::exchange(was_spare_, true))
-      console_.tell_launcher(launcher_link::Started{});
+    if (lifecycle_.is_spare() && !verdict_ && !std::exchange(was_spare_, true)) {
+      if (launcher_) console_.tell_launcher(launcher_link::Started{});
+      if (!config_.preload.empty()) workers_->warm_up(plan_as_spare(config_, gpus_));
+    }
     if (const TimePoint wake = lifecycle_.next_wake(); wake != wake_.deadline()) {
       wake_.at(wake, [this] { handle(Tick{}); });
     }
@@ -328,6 +332,7 @@ class Agent {
 
   void carry_out(const protocol::Notice& notice) {
     announcer_.tell(notice.event);
+    snapshots_.note(notice.event);
     if (const auto* const debugging = std::get_if<job_event::Debugging>(&notice.event))
       workers_->note(*debugging);
   }
@@ -396,6 +401,10 @@ class Agent {
     rendezvous_.close([this, until = Clock::now() + (others_may_run ? store_for_others : 0s)] {
       leave_store(until);
     });
+    snapshots_.close(finish.verdict, [this, finish] { plan_epilogue(finish); });
+  }
+
+  void plan_epilogue(const Finish& finish) {
     net::run_in_background(
         loop_, lifetime_,
         std::bind_front(presenter_.plan_epilogue, Ending{finish.verdict, finish.is_shared, status(),
@@ -447,6 +456,12 @@ class Agent {
   RejectionLog rejections_{sayer()};
   NodeWorkspace workspace_;
   HealthMonitor health_{loop_};
+  snapshots::Service snapshots_{loop_,
+                                config_,
+                                workspace_.cgroups,
+                                workspace_.socket_name,
+                                {[this](Event event) { handle(std::move(event)); },
+                                 std::bind_front(&JobAnnouncer::say, &announcer_)}};
   std::unique_ptr<WorkerGroup> workers_;
   RendezvousClient rendezvous_;
   NodePorts ports_;

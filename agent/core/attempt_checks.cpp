@@ -5,10 +5,16 @@
 #include <fmt/core.h>
 
 #include "agent/core/node_setup.hpp"
+#include "agent/core/site_check.hpp"
 #include "rendezvous/net/deadline.hpp"
 #include "rendezvous/protocol/timing.hpp"
 
 namespace ddprun {
+namespace {
+
+constexpr Duration site_check_time = 5min;
+
+}  // namespace
 
 AttemptChecks::AttemptChecks(net::EventLoop& loop, const AgentConfig& config,
                              const protocol::Assignment& assignment, HealthMonitor& health,
@@ -22,6 +28,12 @@ AttemptChecks::AttemptChecks(net::EventLoop& loop, const AgentConfig& config,
                std::bind_front(&AttemptChecks::on_health, this)}),
       network_(loop, config, assignment, gpus.are_assigned,
                std::bind_front(&AttemptChecks::on_network, this)) {
+  if (!config.health_command.empty()) {
+    ++unfinished_;
+    net::run_in_background(loop, lifetime_,
+                           std::bind_front(run_site_check, config.health_command, site_check_time),
+                           [this](const std::optional<GpuFault>& veto) { on_health({}, veto); });
+  }
   if (assignment.node_count == 1) return;
   // For each attempt, since a script may be edited while its job runs.
   ++unfinished_;

@@ -11,8 +11,8 @@
 
 namespace ddprun {
 
-// Checks a node's GPUs, its network and its script side by side, before each attempt. Destroying it
-// cancels them.
+// Checks a node's GPUs, its network and its script, and runs --health-command, side by side before
+// each attempt. Destroying it cancels them.
 class AttemptChecks {
  public:
   struct Gpus {

@@ -197,6 +197,15 @@ NodeSetup set_up_node(const AgentConfig& config, const VisibleGpus& gpus,
   return setup;
 }
 
+NodePlan plan_as_spare(const AgentConfig& config, const VisibleGpus& gpus) {
+  const int workers = config.workers.value_or(
+      gpus.gpus.empty() ? config.workers_without_gpus : static_cast<int>(gpus.gpus.size()));
+  const int nodes = config.nodes.max;
+  return set_up_node(config, gpus,
+                     {.node_count = nodes, .workers = workers, .world_size = nodes * workers})
+      .plan;
+}
+
 launcher_link::NodeStatus describe_node(const AgentConfig& config, const WorkerGroup& group) {
   const protocol::Assignment& node = group.plan().assignment;
   const bool has_met = !node.run.empty();

@@ -33,6 +33,9 @@ NodeSetup set_up_node(const AgentConfig& config, const VisibleGpus& gpus,
                       protocol::Assignment assignment);
 
 // What `ddprun status` shows of this node, except its state and age.
+// How a spare would most likely start its workers.
+NodePlan plan_as_spare(const AgentConfig& config, const VisibleGpus& gpus);
+
 launcher_link::NodeStatus describe_node(const AgentConfig& config, const WorkerGroup& group);
 
 job_event::AttemptStarted describe_start(const AgentConfig& config, const NodePlan& plan);

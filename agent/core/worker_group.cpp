@@ -40,7 +40,8 @@ bool is_users_mistake(std::error_code error) {
 }  // namespace
 
 WorkerGroup::WorkerGroup(net::EventLoop& loop, Console& console, const AgentConfig& config,
-                         NodeWorkspace& workspace, HealthMonitor& health, EmitEvent emit,
+                         NodeWorkspace& workspace, HealthMonitor& health,
+                         snapshots::Service& snapshots, EmitEvent emit,
                          std::function<void(int rank)> on_pause)
     : loop_(loop),
       console_(console),
@@ -48,6 +49,7 @@ WorkerGroup::WorkerGroup(net::EventLoop& loop, Console& console, const AgentConf
       emit_(std::move(emit)),
       workspace_(workspace),
       health_(health),
+      snapshots_(snapshots),
       keeper_(workspace.keeper),
       breakpoints_(loop, config.host, config.debug_wait, emit_, std::move(on_pause)),
       socket_(loop, workspace.socket_name, workers_, emit_,
@@ -99,6 +101,8 @@ WorkerGroup::WorkerGroup(net::EventLoop& loop, Console& console, const AgentConf
 
 void WorkerGroup::plan(NodePlan node_plan) {
   plan_ = std::move(node_plan);
+  snapshots_.begin_attempt(plan_.assignment);
+  preloader_.reset();
   for (int local_rank = 0; local_rank < plan_.assignment.workers; ++local_rank) {
     workers_.emplace_back().facts = {
         .rank = plan_.assignment.first_rank + local_rank,
@@ -180,7 +184,16 @@ void WorkerGroup::spawn_all() {
       return;
     }
   }
-  if (!standbys.empty()) preloader_.emplace(loop_, keeper_, workers_, std::move(standbys));
+  if (!standbys.empty())
+    preloader_.emplace(loop_, config_, workspace_.cgroups, keeper_, workers_, std::move(standbys));
+}
+
+void WorkerGroup::warm_up(const NodePlan& guess) {
+  if (config_.preload.empty() || workspace_.scratch.path().empty() || !workers_.empty()) return;
+  std::map<int, Command> standbys;
+  for (int local_rank = 0; local_rank < guess.assignment.workers; ++local_rank)
+    standbys[local_rank] = standby_command(command_at(guess, {.local_rank = local_rank}));
+  preloader_.emplace(loop_, config_, workspace_.cgroups, keeper_, workers_, std::move(standbys));
 }
 
 Command WorkerGroup::command_for(Worker& worker) const {
@@ -188,15 +201,20 @@ Command WorkerGroup::command_for(Worker& worker) const {
   worker.files.error_file = logs_.workers[local_rank].error_file;
   if (!scratch_prefix_.empty())
     worker.files.crash_file = fmt::format("{}{}.crash", scratch_prefix_, local_rank);
-  WorkerPlace place{.local_rank = local_rank,
-                    .agent_socket = socket_.address(),
-                    .error_file = worker.files.error_file,
-                    .crash_file = worker.files.crash_file};
+  return command_at(plan_, {.local_rank = local_rank,
+                            .error_file = worker.files.error_file,
+                            .crash_file = worker.files.crash_file});
+}
+
+Command WorkerGroup::command_at(const NodePlan& plan, WorkerPlace place) const {
+  const int local_rank = place.local_rank;
+  place.agent_socket = socket_.address();
+  place.snapshot_socket = snapshots_.address();
   if (!config_.preload.empty() && !workspace_.scratch.path().empty())
     place.imports_file = fmt::format("{}/{}.imports", workspace_.scratch.path(), local_rank);
-  if (!plan_.pins.empty()) place.pin = plan_.pins[local_rank];
-  Command command = worker_command(config_, plan_.assignment, place, plan_.environment);
-  if (!plan_.cpus.empty()) command.cpus = plan_.cpus[local_rank];
+  if (!plan.pins.empty()) place.pin = plan.pins[local_rank];
+  Command command = worker_command(config_, plan.assignment, place, plan.environment);
+  if (!plan.cpus.empty()) command.cpus = plan.cpus[local_rank];
   return command;
 }
 
@@ -209,6 +227,7 @@ bool WorkerGroup::wants_standbys() const {
 void WorkerGroup::on_standby_lost(int local_rank, const std::string& last_words) {
   if (is_ending_ || workspace_.cannot_preload) return;
   workspace_.cannot_preload = !last_words.empty();
+  if (config_.chose_preload) return;
   console_.say(
       last_words.empty()
           ? fmt::format("warning: the standby for local rank {} on {} died, so a restart "
@@ -219,13 +238,19 @@ void WorkerGroup::on_standby_lost(int local_rank, const std::string& last_words)
 }
 
 void WorkerGroup::on_standby_unfit(int local_rank, const std::string& why) {
-  if (std::exchange(has_said_cold_, true)) return;
+  if (config_.chose_preload || std::exchange(has_said_cold_, true)) return;
   console_.say(fmt::format("rank {} on {} starts cold, because {}",
                            workers_.at(local_rank).facts.rank, config_.host, printable(why)));
 }
 
 void WorkerGroup::begin_watching() {
   inspector_.begin_watching();
+  if (plan_.assignment.node_rank == 0 && config_.slurm.time_left) {
+    const auto gains = [this] { return config_.slurm.requeues || snapshots_.is_in_use(); };
+    time_limit_.emplace(loop_, config_, gains, [this](Cause cause) {
+      emit_(lifecycle::Abandoned{std::move(cause), true});
+    });
+  }
   const std::optional<Duration> threshold = config_.timeouts.stall_threshold();
   watcher_.emplace(loop_, workers_, plan_.assignment, threshold, !plan_.pins.empty(),
                    plan_.environment, emit_, [this] { return breakpoints_.hold_job(); });
@@ -419,18 +444,22 @@ void WorkerGroup::ask_to_end(lifecycle::AskToEnd request) {
   inspector_.cancel();
   breakpoints_.release_all();
   preloader_.reset();
+  time_limit_.reset();
+  const auto end_workers = [this, request](bool was_broadcast) {
+    snapshots_.end_attempt(request, lifetime_.guard([this, request, was_broadcast] {
+      if (is_sweeping_) return;
+      if (was_broadcast) {
+        wait_for_all_descendants();
+      } else {
+        stop_politely(request.signal, request.after_failure);
+      }
+    }));
+  };
   if (request.after_failure) {
-    stop_politely(signal, true);
-    return;
+    end_workers(false);
+  } else {
+    broadcasts_.ask(signal, end_workers);
   }
-  broadcasts_.ask(signal, [this, signal](bool was_broadcast) {
-    if (is_sweeping_) return;
-    if (was_broadcast) {
-      wait_for_all_descendants();
-    } else {
-      stop_politely(signal, false);
-    }
-  });
 }
 
 // Every process was signalled. Wrappers die at once, so their programs can no longer be found

@@ -8,6 +8,7 @@
 
 #include "agent/config/agent_config.hpp"
 #include "agent/core/node_workspace.hpp"
+#include "agent/core/time_limit.hpp"
 #include "agent/inspect/node_inspector.hpp"
 #include "agent/observe/failure_inspector.hpp"
 #include "agent/observe/gpu_watch.hpp"
@@ -16,6 +17,7 @@
 #include "agent/output/log_files.hpp"
 #include "agent/process/keeper.hpp"
 #include "agent/process/scratch_directory.hpp"
+#include "agent/snapshots/service.hpp"
 #include "agent/workers/broadcast_watch.hpp"
 #include "agent/workers/graceful_stop.hpp"
 #include "agent/workers/preloader.hpp"
@@ -36,8 +38,8 @@ struct NodePlan {
 class WorkerGroup {
  public:
   WorkerGroup(net::EventLoop& loop, Console& console, const AgentConfig& config,
-              NodeWorkspace& workspace, HealthMonitor& health, EmitEvent emit,
-              std::function<void(int rank)> on_pause);
+              NodeWorkspace& workspace, HealthMonitor& health, snapshots::Service& snapshots,
+              EmitEvent emit, std::function<void(int rank)> on_pause);
 
   // Creates the Worker records before `start`, so that this node can already report on them if
   // another node fails.
@@ -46,8 +48,13 @@ class WorkerGroup {
   const std::deque<Worker>& workers() const { return workers_; }
   void set_variables(const Environment& variables);
   void start();
+  // On a spare: starts standbys for the workers that it would have by that plan.
+  void warm_up(const NodePlan& guess);
 
-  void deliver(const protocol::Posting& posting) { socket_.deliver(posting); }
+  void deliver(const protocol::Posting& posting) {
+    socket_.deliver(posting);
+    snapshots_.deliver(posting);
+  }
   void examine(bool settle);
   void survey(protocol::Survey request, std::vector<StoreWait> store_waits);
   void answer(const inspection::Ask& ask);
@@ -68,6 +75,7 @@ class WorkerGroup {
   void spawn_all();
   void report_when_logged(const lifecycle::WorkerFinished& finished, TimePoint deadline);
   Command command_for(Worker& worker) const;
+  Command command_at(const NodePlan& plan, WorkerPlace place) const;
   bool wants_standbys() const;
   void begin_watching();
   void on_examined(std::vector<WorkerReport> reports);
@@ -88,6 +96,7 @@ class WorkerGroup {
   EmitEvent emit_;
   NodeWorkspace& workspace_;
   HealthMonitor& health_;
+  snapshots::Service& snapshots_;
   Keeper& keeper_;
   NodePlan plan_;
   std::string scratch_prefix_;
@@ -105,6 +114,7 @@ class WorkerGroup {
   std::optional<std::vector<WorkerReport>> held_reports_;
   TimePoint held_since_;
   std::optional<Preloader> preloader_;
+  std::optional<TimeLimit> time_limit_;
   std::optional<GracefulStop> graceful_stop_;
   int stop_signal_ = 0;
   std::set<int> killed_;  // ranks that were still there at the sweep

@@ -15,6 +15,7 @@ struct WorkerPlace {
   int local_rank = 0;
   std::optional<GpuPin> pin;
   std::string agent_socket;
+  std::string snapshot_socket;  // empty in a job that has no use for snapshots
   std::string error_file;
   std::string crash_file;
   std::string imports_file;  // for --preload, if a standby is to follow this worker

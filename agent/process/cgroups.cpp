@@ -66,6 +66,39 @@ OwnCgroups own_cgroups() {
                         proc::read_file("/proc/self/mountinfo"));
 }
 
+std::uint64_t memory_headroom(const OwnCgroups& cgroups, const std::string& proc_root) {
+  const auto less = [](std::uint64_t from, std::uint64_t amount) {
+    return from - std::min(from, amount);
+  };
+  const std::string meminfo = proc::read_file(proc_root + "/meminfo");
+  const auto of_host = [&](const char* key) {
+    return proc::find_number(meminfo, key).value_or(0) * 1024;
+  };
+  // Kernels before 3.14 make no estimate.
+  const std::uint64_t available =
+      std::max(of_host("MemAvailable:"), of_host("MemFree:") + of_host("Inactive(file):") / 2);
+  std::uint64_t room = less(available, of_host("MemTotal:") / 10);
+
+  const bool is_v1 = !cgroups.memory_v1.directory.empty();
+  const CgroupPath& own = is_v1 ? cgroups.memory_v1 : cgroups.unified;
+  for (std::string directory = own.directory;
+       !directory.empty() && directory.size() >= own.mount.size();
+       directory.erase(directory.rfind('/'))) {
+    const auto number = [&](const char* file, const char* key = "") {
+      return proc::find_number(proc::read_file(directory + "/memory." + file), key);
+    };
+    const auto limit = number(is_v1 ? "limit_in_bytes" : "max");
+    if (!limit) continue;
+    const std::uint64_t cache =
+        number("stat", is_v1 ? "total_inactive_file " : "inactive_file ").value_or(0) +
+        number("stat", is_v1 ? "total_active_file " : "active_file ").value_or(0) / 2;
+    const std::uint64_t used =
+        less(number(is_v1 ? "usage_in_bytes" : "current").value_or(0), cache);
+    room = std::min(room, less(*limit - *limit / 10, used));
+  }
+  return room;
+}
+
 JobCgroup::JobCgroup(const CgroupPath& own) {
   if (own.directory.empty() || !is_delegated(own.directory)) return;
   const std::string directory = fmt::format("{}/ddprun-{}", own.directory, getpid());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -20,6 +21,9 @@ struct OwnCgroups {
 // From the texts of /proc/self/cgroup and /proc/self/mountinfo.
 OwnCgroups locate_cgroups(std::string_view membership, std::string_view mounts);
 OwnCgroups own_cgroups();
+
+// How much more memory this node may use, keeping a tenth of each limit for the program.
+std::uint64_t memory_headroom(const OwnCgroups& cgroups, const std::string& proc_root = "/proc");
 
 // A cgroup for the job's processes, if systemd or an administrator has delegated ours to us. It
 // kills them in one step that no fork can outrun. Nothing depends on it.

@@ -91,6 +91,8 @@ void Keeper::send_orders() {
   }
 }
 
+void Keeper::dismiss_standbys() { send({.kind = Kind::dismiss}, {}); }
+
 void Keeper::stand_by(int worker, const Command& command) {
   if (const UniqueFd file = store_command(command))
     send({.kind = Kind::stand_by, .worker = worker}, {file.get()});
@@ -156,6 +158,7 @@ void Keeper::handle(ReceivedPacket& received) {
     case Kind::standby_unfit: handlers_.on_standby_unfit(packet.worker, packet.text.data()); break;
     case Kind::spawn:
     case Kind::stand_by:
+    case Kind::dismiss:
     case Kind::clear:
     case Kind::sweep: break;
   }

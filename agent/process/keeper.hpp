@@ -43,6 +43,7 @@ class Keeper {
 
   // Starts a --preload standby, which the worker's next `spawn` uses if it is ready by then.
   void stand_by(int worker, const Command& command);
+  void dismiss_standbys();
 
   // Ends everything that the workers started. The last sweep ends the keeper too.
   void sweep(Duration linger, bool is_last);

@@ -16,6 +16,7 @@ struct KeeperPacket {
   enum class Kind {
     spawn,     // with the descriptors of a Command and of the three standard streams
     stand_by,  // with the descriptor of a Command
+    dismiss,   // ends the standbys
     clear,     // a sweep that spares the standbys and the keeper
     sweep,
     spawned,  // with a pidfd

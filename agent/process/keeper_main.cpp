@@ -95,6 +95,7 @@ class KeeperProcess {
       if (packet.kind == Kind::clear) report_sweep(clear(packet.linger));
       if (packet.kind == Kind::spawn) start_worker(packet.worker, received.fds);
       if (packet.kind == Kind::stand_by) start_standby(packet.worker, received.fds);
+      if (packet.kind == Kind::dismiss) end_standbys();
     }
     outlive_agent();
   }
@@ -123,6 +124,10 @@ class KeeperProcess {
       tell(KeeperPacket{.kind = Kind::standby_unfit, .worker = worker}.saying(warm.why_cold));
     return spawn(command, {fds[1].get(), fds[2].get(), fds[3].get()},
                  {.cgroup_entrance = cgroup_.entrance(), .tracer = getppid()});
+  }
+
+  void end_standbys() {
+    for (const int standby : standbys_.living()) kill(standby, SIGKILL);
   }
 
   void start_standby(int worker, const std::vector<UniqueFd>& fds) {
@@ -173,7 +178,7 @@ class KeeperProcess {
   }
 
   std::vector<std::string> clean_up(Duration linger) {
-    for (const int standby : standbys_.living()) kill(standby, SIGKILL);
+    end_standbys();
     auto survivors = sweep(linger, {});
     cgroup_.remove();
     return survivors;

@@ -57,6 +57,9 @@ Command worker_command(const AgentConfig& config, const protocol::Assignment& as
   add_gpu_variables(environment, place.pin);
   if (config.slurm.describes_workers) describe_as_slurm_task(environment, assignment);
   environment[protocol::agent_socket_variable] = place.agent_socket;
+  environment.erase(protocol::snapshot_socket_variable);
+  if (!place.snapshot_socket.empty())
+    environment[protocol::snapshot_socket_variable] = place.snapshot_socket;
 
   const Program& program = config.program;
   Command command{.path = program.path, .arguments = program.invocation};

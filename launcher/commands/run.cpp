@@ -143,6 +143,8 @@ int run_command(CommandLine line, const std::vector<std::string>& words,
   if (srun_options && (submits || spec.names_hosts())) {
     throw UsageError("Slurm chooses the hosts; give srun --nodelist, or use sbatch to detach");
   }
+  if (spec.requeue && (!slurm || submits || spec.names_hosts()))
+    throw UsageError("--requeue is for a job that sbatch has started, without --hosts");
   if (submits) return run_through_daemons(spec, load_config(spec), installation, true);
   if (spec.names_hosts()) {
     if (slurm && slurm->step && (slurm->step->hosts.size() > 1 || slurm->step->tasks_here > 1)) {

@@ -48,7 +48,9 @@ Epilogue plan_epilogue(const RunPlan& plan, const std::optional<UnderSlurm>& slu
   epilogue.text = verdict_text;
   if (!slurm) return epilogue;
 
-  epilogue.verdict = with_slurms_reason(ending.verdict, slurm->job);
+  if (plan.agent.slurm.requeues)
+    epilogue.verdict = requeued_if_out_of_time(ending.verdict, slurm->job);
+  epilogue.verdict = with_slurms_reason(epilogue.verdict, slurm->job);
   if (const std::optional<SlurmStep>& step = slurm->job.step; step && slurm->launcher.port != 0)
     epilogue.files.push_back(slurm->launcher.verdict_for(step->srun_address, ending.status.job_id));
   if (slurm->srun && ending.verdict.stopped() && slurm->srun->is_gone_soon()) {

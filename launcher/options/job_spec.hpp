@@ -87,6 +87,9 @@ struct JobSpec : ClusterOptions {
   Option<read_number<>> max_restarts;
   LazyOption<read_exit_codes> fatal_codes;
   LazyOption<read_modules> preload;
+  TextOption checkpoint_dir;
+  TextOption health_command;
+  Switch requeue;
   Option<read_timeout> node_timeout;
   Option<read_grace> shutdown_timeout;
   Option<read_grace> teardown_timeout;

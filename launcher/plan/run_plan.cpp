@@ -57,6 +57,10 @@ void plan_supervision(const JobSpec& spec, AgentConfig& config) {
   if (spec.post_mortem && spec.no_python_hook)
     throw UsageError("--pdb works through the Python hook; drop --no-python-hook");
   config.checks_network = !spec.no_network_check;
+  spec.health_command.apply_to(config.health_command);
+  spec.checkpoint_dir.apply_to(config.checkpoint_dir);
+  if (spec.checkpoint_dir && config.checkpoint_dir.empty())
+    throw UsageError("--checkpoint-dir is empty; name a folder");
 }
 
 // With PyTorch's store TLS, PyTorch's own server must host the store, as only it is sure to match
@@ -123,7 +127,12 @@ void plan_program(const JobSpec& spec, const Installation& installation,
 }
 
 void plan_preload(const JobSpec& spec, AgentConfig& config) {
-  if (!spec.preload) return;
+  // PyTorch's optimisers import the second on first use, which is as slow as the first.
+  config.chose_preload = !spec.preload && config.may_restart() &&
+                         config.program.invocation.size() > 1 &&
+                         !config.python_hook_directory.empty();
+  if (config.chose_preload) config.preload = "torch,torch._dynamo";
+  if (!spec.preload || *spec.preload == "off") return;
   config.preload = *spec.preload;
   if (spec.no_python_hook)
     throw UsageError("--preload works through the Python hook; drop --no-python-hook");

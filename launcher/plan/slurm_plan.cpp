@@ -162,6 +162,9 @@ std::optional<RunPlan> plan_under_slurm(JobSpec& spec, const SlurmJob& job,
     };
   }
   if (!spec.shutdown_timeout) config.slurm.grace_left = std::bind_front(slurm_grace_left, job);
+  config.slurm.requeues = static_cast<bool>(spec.requeue);
+  if (spec.requeue || spec.checkpoint_dir)
+    config.slurm.time_left = std::bind_front(slurm_time_left, job);
   if (job.step && config.may_restart() && read_variable("SLURM_OOM_KILL_STEP") == "1") {
     config.notes.emplace_back(
         "warning: Slurm will end this whole step if a worker runs out of memory, with no restart; "

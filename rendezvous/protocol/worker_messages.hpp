@@ -13,6 +13,7 @@
 namespace ddprun::protocol {
 
 inline constexpr const char* agent_socket_variable = "DDPRUN_AGENT_SOCKET";
+inline constexpr const char* snapshot_socket_variable = "DDPRUN_SNAPSHOT_SOCKET";
 
 // Comes first, and marks the sender as the rank's training process.
 struct Hello {

@@ -22,6 +22,8 @@ ddprun_require(Boost 1.81 libboost-dev libboost-devel)
 ddprun_require(CLI11 2.1 libcli11-dev cli11)
 ddprun_require(fmt 9 libfmt-dev fmt)
 ddprun_require(nlohmann_json 3.11 nlohmann-json3-dev nlohmann_json)
+find_path(xxHash_HEADERS xxhash.h)
+ddprun_require(xxHash 0.8 libxxhash-dev xxhash)
 # The library itself is loaded when a job has a key.
 find_path(OpenSSL_HEADERS openssl/ssl.h HINTS "${DDPRUN_BUNDLED_OPENSSL}/include")
 ddprun_require(OpenSSL 1.1.1 libssl-dev openssl)
@@ -30,7 +32,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
   # Such a system's libraries are too old as well. The leading space keeps CMake from wrapping the line.
   message(FATAL_ERROR " g++ ${CMAKE_CXX_COMPILER_VERSION} is too old for ddprun; install a ddprun wheel, or try again after: "
                       "conda create -n ddprun -c conda-forge python pip cxx-compiler cmake ninja libboost-devel "
-                      "cli11 nlohmann_json fmt openssl zlib && conda activate ddprun")
+                      "cli11 nlohmann_json fmt xxhash openssl zlib && conda activate ddprun")
 endif()
 
 if(missing)

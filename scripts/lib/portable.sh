@@ -9,7 +9,7 @@ conda_platform() { echo "linux-${1/x86_64/64}"; }
 
 portable_tools() {
   python_environment wheel 3.12 pip cmake ninja scikit-build-core wheel auditwheel patchelf \
-    libboost-devel cli11 nlohmann_json fmt
+    libboost-devel cli11 nlohmann_json fmt xxhash
   PATH=$root/build/python/wheel/bin:$PATH
 }
 
@@ -93,7 +93,7 @@ build_portable() {
   mkdir -p "$licences"
   collect_licences "$licences" "$folder/libraries" openssl zlib openblas
   mv "$licences/openssl/LICENSE.txt" "$folder/libraries/" && rmdir "$licences/openssl"
-  collect_licences "$licences" "$tools" libboost-headers cli11 nlohmann_json fmt
+  collect_licences "$licences" "$tools" libboost-headers cli11 nlohmann_json fmt xxhash
   if [ -n "${gloo_source:-}" ]; then
     build_gloo "$folder" "${cross[@]}"
     install -D -m 644 "$gloo_source/LICENSE" "$licences/gloo/LICENSE"

@@ -69,7 +69,7 @@ boost_package() {
 }
 
 build_packages=(g++ cmake ninja-build libcli11-dev libfmt-dev nlohmann-json3-dev libssl-dev zlib1g-dev
-  libgloo-dev libopenblas-dev)
+  libxxhash-dev libgloo-dev libopenblas-dev)
 
 # Prints why the distribution's packages cannot build ddprun here, or nothing if they can.
 obstacle_to_system_packages() {

@@ -24,6 +24,7 @@ def _install():
     os.environ.pop("DDPRUN_CRASH_FILE", None)
     os.environ.pop("DDPRUN_PRELOAD", None)
     os.environ.pop("DDPRUN_POST_MORTEM", None)
+    os.environ.pop("DDPRUN_SAVES_TRAINERS", None)
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _directory]
     entries = os.environ["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in os.environ else []
     rest = [entry for entry in entries if os.path.abspath(entry) != _directory]

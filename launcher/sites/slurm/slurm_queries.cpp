@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdint>
 #include <ctime>
 #include <ranges>
 
@@ -98,6 +99,28 @@ Duration slurm_grace_left(const SlurmJob& job) {
   return grace_left(description.value_or(""), std::time(nullptr));
 }
 
+std::optional<Duration> slurm_time_left(const SlurmJob& job) {
+  const std::optional<std::string> description =
+      run_tool({"env", "SLURM_TIME_FORMAT=%s", "scontrol", "--oneliner", "show", "job", job.id},
+               Clock::now() + tool_timeout);
+  const auto end = parse_number<std::uint32_t>(
+      description ? scontrol_field(*description, "EndTime")
+                  : environment_variable("SLURM_JOB_END_TIME").value_or(""));
+  if (!end) return std::nullopt;
+  return std::max<std::int64_t>(*end - std::time(nullptr), 0) * 1s;
+}
+
+// Any other stop names the node that was signalled.
+Verdict requeued_if_out_of_time(Verdict verdict, const SlurmJob& job) {
+  if (!verdict.stopped() || verdict.causes.front().host) return verdict;
+  const bool is_queued =
+      run_tool({"scontrol", "requeue", job.id}, Clock::now() + 5 * tool_timeout).has_value();
+  verdict.causes.front().advice =
+      is_queued ? fmt::format("Slurm job {} is queued again; `scancel {}` ends it", job.id, job.id)
+                : fmt::format("`scontrol requeue {}` failed; it needs `sbatch --requeue`", job.id);
+  return verdict;
+}
+
 bool slurm_manages_gpus(const std::string& node) {
   const std::optional<std::string> description =
       run_tool({"scontrol", "--oneliner", "show", "node", node}, Clock::now() + tool_timeout);
@@ -107,6 +130,7 @@ bool slurm_manages_gpus(const std::string& node) {
 Verdict with_slurms_reason(Verdict verdict, const SlurmJob& job) {
   if (verdict.exit_code() != exit_code::signal_base + SIGTERM || !verdict.stopped()) return verdict;
   Cause& cause = verdict.causes.front();
+  if (!cause.host) return verdict;
   const std::optional<std::string> description = describe_job(job.id);
   const std::string why = description ? why_slurm_ends(job, *description) : guess_why_slurm_ends();
   if (!why.empty()) {

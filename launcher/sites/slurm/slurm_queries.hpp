@@ -25,6 +25,13 @@ std::string find_munge_socket();
 // A day if Slurm hides the job's end, which leaves that deadline to Slurm.
 Duration slurm_grace_left(const SlurmJob& job);
 
+// How long the job has until its time limit; nothing if it has none.
+std::optional<Duration> slurm_time_left(const SlurmJob& job);
+
+// Has Slurm run the job again, if ddprun stopped it ahead of its time limit. Says so in the
+// verdict.
+Verdict requeued_if_out_of_time(Verdict verdict, const SlurmJob& job);
+
 // Whether Slurm hands out this node's GPUs, so that a job has only those that it was given.
 bool slurm_manages_gpus(const std::string& node);
 

@@ -28,7 +28,7 @@ _OWN_VARIABLES = {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}
 def parse(setting: str) -> tuple[list[str], str]:
     """The modules, each after the packages above it, and the file of the record."""
     names, _, path = setting.partition(" ")
-    parts = [name.split(".") for name in names.split(",")]
+    parts = [name.split(".") for name in names.lstrip("?").split(",")]
     modules = (".".join(each[: end + 1]) for each in parts for end in range(len(each)))
     return list(dict.fromkeys(modules)), path
 

@@ -65,11 +65,29 @@ def doubts(at_start: set[str]) -> list[tuple[str, str]]:
     return found
 
 
-def _first_doubtful_line(file: str, current_lines: list[int]) -> int | None:
+def _statements(file: str) -> list[ast.stmt] | None:
     try:
         with open(file, "rb") as source:
-            body = ast.parse(source.read()).body
+            return ast.parse(source.read()).body
     except (OSError, SyntaxError, ValueError):
+        return None
+
+
+def leading_imports(file: str) -> list[str]:
+    """The packages that a script imports before it does anything else."""
+    names = []
+    for node in _statements(file) or []:
+        if isinstance(node, ast.Import):
+            names += [each.name for each in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.append(node.module)
+        elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+            break
+    return [name.partition(".")[0] for name in names]
+
+
+def _first_doubtful_line(file: str, current_lines: list[int]) -> int | None:
+    if (body := _statements(file)) is None:
         return 1
     return min((each for line in current_lines for each in _doubtful(body, line)), default=None)
 

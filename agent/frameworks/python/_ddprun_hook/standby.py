@@ -11,10 +11,11 @@ import _socket
 import builtins
 import importlib
 import importlib.machinery
+import itertools
 import os
 import sys
 
-from . import imports
+from . import imports, preamble
 from .preloaded import Preloaded, set_variables
 
 TYPE_CHECKING = False
@@ -42,6 +43,8 @@ def wait(setting: str, install_hook: Callable[[], None]) -> None:
         os._exit(1)
 
     standby = _Standby(setting)
+    if setting.startswith("?") and "torch" not in standby.leading:
+        os._exit(0)
     standby.load(give_up)
     keeper.send(b"ready")
 
@@ -89,6 +92,7 @@ class _Standby:
         self._given = dict(each.partition("=")[::2] for each in entries if each)
         self._loaded: list[Preloaded] = []
         self._conditions: dict[str, imports.Conditions] = {}
+        self.leading = preamble.leading_imports(sys.argv[0])
 
     def load(self, give_up: Callable[[str], None]) -> None:
         first, path = imports.variables(), list(sys.path)
@@ -119,7 +123,7 @@ class _Standby:
         """Why this attempt would not find the modules as they are."""
         changed = imports.changes(self._given, command.variables)
         del changed["DDPRUN_AGENT_SOCKET"]
-        record = imports.read_record(self._record)
+        record = imports.read_record(self._record) or self._foreseen()
         for module in self._loaded:
             if names := module.variables_read & changed.keys():
                 return f"import {module.name} reads {min(names)}, which has changed"
@@ -131,6 +135,14 @@ class _Standby:
                 if why := self._difference(module, name, record[name]):
                     return why
         return None
+
+    def _foreseen(self) -> dict[str, imports.Conditions]:
+        """On a spare no worker has run. The modules that a script opens with need no trial."""
+        if self.leading != preamble.leading_imports(sys.argv[0]):
+            return {}
+        harmless = {"ddprun", *getattr(sys, "stdlib_module_names", ()), *sys.modules}
+        known = itertools.takewhile(harmless.__contains__, self.leading)
+        return {name: self._conditions[name] for name in known if name in self._conditions}
 
     def _difference(self, module: Preloaded, name: str, theirs: imports.Conditions) -> str | None:
         variables, path, directory, cpus, _ = self._conditions.get(name, self._start)

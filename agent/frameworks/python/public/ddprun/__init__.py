@@ -8,7 +8,9 @@ import re
 import time
 from collections.abc import Iterator
 
-__all__ = ["phase"]
+from ._state import State
+
+__all__ = ["State", "phase"]
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "agent/accelerators/gpu_health.hpp"
+#include "rendezvous/base/time.hpp"
+
+namespace ddprun {
+
+// Runs --health-command in a shell. Returns its objection to this node, if it fails or takes too
+// long. It blocks.
+std::optional<GpuFault> run_site_check(const std::string& command, Duration patience);
+
+}  // namespace ddprun
