@@ -25,6 +25,7 @@ ddprun_add_test(unit_tests
   unit/launch_controller_test.cpp
   unit/coordinator_test.cpp
   unit/devices_test.cpp
+  unit/snapshots_test.cpp
   unit/evidence_test.cpp
   unit/health_test.cpp
   unit/history_test.cpp

@@ -24,17 +24,21 @@ add_library(ddprun_runtime SHARED
   context/agent_link.cpp
   context/backend_loader.cpp
   context/context.cpp
+  context/deferred_sigterm.cpp
   context/membership.cpp
   context/nvidia_libraries.cpp
   context/read_placement.cpp
-  context/run_worker.cpp)
+  context/run_worker.cpp
+  context/snapshot_link.cpp
+  context/state.cpp)
 target_include_directories(ddprun_runtime PUBLIC include)
 
 # What the back ends and the bundled programs see beyond the public headers.
 add_library(ddprun_runtime_internals INTERFACE)
 ddprun_expose_headers(ddprun_runtime_internals worker_runtime INTERFACE)
 target_link_libraries(ddprun_runtime_internals INTERFACE ddprun_protocol Threads::Threads)
-target_link_libraries(ddprun_runtime PRIVATE ddprun_runtime_internals ${CMAKE_DL_LIBS})
+target_link_libraries(ddprun_runtime
+  PRIVATE ddprun_runtime_internals nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 if(DDPRUN_PORTABLE)
   # The runtime holds the whole C++ library for the programs and the back ends. With a copy each,
   # one would not know of an exception that another has thrown.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -11,20 +10,11 @@
 #include "agent/snapshots/messages.hpp"
 #include "rendezvous/net/event_loop.hpp"
 #include "rendezvous/protocol/framing.hpp"
+#include "rendezvous/protocol/snapshot_page.hpp"
 
 namespace ddprun::snapshots {
 
-// Shared with a rank, so that a step without a snapshot costs it no system call.
-struct Page {
-  static constexpr std::int64_t hold = -1;      // wait at the next commit, until `stop` changes
-  static constexpr std::int64_t released = -2;  // the rank has been asked to end
-
-  std::atomic<std::int64_t> step;  // the only one that the rank writes, before it reads `stop`
-  // A snapshot is due whenever `step - base` is a multiple of `interval`.
-  std::atomic<std::int64_t> base;
-  std::atomic<std::int64_t> interval;
-  std::atomic<std::int64_t> stop;  // 0, one of the above, or the step at which to save and wait
-};
+using Page = protocol::SnapshotPage;
 
 // The agent's end of one rank's connection.
 class RankLink {

@@ -1,6 +1,7 @@
 #include "rendezvous/analysis/known_errors.hpp"
 
 #include <array>
+#include <initializer_list>
 #include <string>
 
 #include "rendezvous/base/text.hpp"
@@ -258,6 +259,20 @@ const ErrorText* classify_error_text(std::string_view text) {
     if (matches(row.pattern, lower)) return &row;
   }
   return nullptr;
+}
+
+bool is_mistake_in_program(std::string_view summary, bool came_at_start) {
+  const auto names_any = [&](std::initializer_list<std::string_view> texts) {
+    return std::ranges::any_of(texts, [&](auto text) { return contains(summary, text); });
+  };
+  // An import also fails when its disk or the driver does.
+  if (names_any({"Input/output error", "Stale file handle", "Cannot allocate memory", "libcuda."}))
+    return false;
+  return names_any(
+             {"SyntaxError:", "IndentationError:", "TabError:", "error: unrecognized arguments",
+              "error: the following arguments are required", "error: argument "}) ||
+         (came_at_start && names_any({"NameError:", "UnboundLocalError:", "ModuleNotFoundError:",
+                                      "ImportError:", "AttributeError:", "TypeError:"}));
 }
 
 }  // namespace ddprun

@@ -27,4 +27,8 @@ std::span<const ErrorText> error_texts();
 // The first row that matches the text, or null. Case is ignored.
 const ErrorText* classify_error_text(std::string_view text);
 
+// Whether the error is in the program's text, its installation or its command line, and so comes
+// again with every restart. Some kinds are sure to be only if they come at the start.
+bool is_mistake_in_program(std::string_view summary, bool came_at_start);
+
 }  // namespace ddprun

@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 
 #include "rendezvous/analysis/attempt_history.hpp"
+#include "rendezvous/analysis/known_errors.hpp"
 #include "rendezvous/base/formatting.hpp"
 
 namespace ddprun {
@@ -26,6 +27,18 @@ Duration pause_after(int streak) {
   return std::min(longest_pause, first_pause * (1 << std::min(streak - 2, most_doublings)));
 }
 
+bool is_hopeless(const PastAttempt& before, PastAttempt now) {
+  // Later than this, such an error may come from one rare batch.
+  constexpr Duration start_up = 2min;
+  const Duration elapsed = std::max(before.elapsed, now.elapsed);
+  // The history's texts are cut short.
+  std::vector<PastAttempt> alike;
+  remember(alike, std::move(now));
+  const std::optional<Cause>& cause = alike.front().cause;
+  return before.cause && cause && before.cause->summary == cause->summary &&
+         is_mistake_in_program(cause->summary, elapsed < start_up);
+}
+
 }  // namespace
 
 Recovery::Decision Recovery::after_failure(int attempt, const Verdict& verdict,
@@ -33,6 +46,11 @@ Recovery::Decision Recovery::after_failure(int attempt, const Verdict& verdict,
   if (!may_restart()) return {};
   if (std::string why = objection(attempt, verdict, circumstances.sheds_culprit); !why.empty())
     return {.text = std::move(why)};
+  // If only one node of several had it, another node may do better.
+  const bool may_be_of_node = verdict.nodes > 1 && !circumstances.culprit.empty();
+  if (!may_be_of_node && !earlier_.empty() &&
+      is_hopeless(earlier_.back(), in_brief(attempt, verdict)))
+    return {.text = "the same error has come twice, and is of a kind that no restart mends"};
 
   // Node losses do not count towards the back-off, which would only delay the healthy nodes.
   streak_ = verdict.elapsed < immediately && !circumstances.lost_a_node ? streak_ + 1 : 0;

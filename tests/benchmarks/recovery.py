@@ -20,8 +20,8 @@ TORCH = [WORKERS / "torch_first_all_reduce.py"]
 SHELL = ["--no-python", "sh", "-c", "echo ready $RANK ${$} at $(date +%s.%N); exec sleep 600"]
 CASES = {
     "ddprun's own share": ([DDPRUN], SHELL, time.time),
+    "ddprun --preload off": ([DDPRUN, "--preload", "off"], TORCH, time.monotonic),
     "ddprun": ([DDPRUN], TORCH, time.monotonic),
-    "ddprun --preload torch": ([DDPRUN, "--preload", "torch"], TORCH, time.monotonic),
     "torchrun": (TORCHRUN, TORCH, time.monotonic),
 }
 
@@ -62,7 +62,7 @@ def main():
             times = list(recoveries(launcher, *case))
         medians[name] = statistics.median(times)
         print(f"{name}: {medians[name]:.0f} ms ({min(times):.0f} to {max(times):.0f})", flush=True)
-    for name in ("ddprun", "ddprun --preload torch"):
+    for name in ("ddprun --preload off", "ddprun"):
         print(f"{name} is {medians['torchrun'] / medians[name]:.1f} times as fast as torchrun")
 
 

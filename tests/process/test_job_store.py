@@ -1,5 +1,6 @@
 """The records and logs that a daemon keeps of its jobs."""
 
+import itertools
 import os
 import re
 import shutil
@@ -97,6 +98,9 @@ def test_200_jobs_leave_descriptors_and_memory_flat(ddprun, lab):
         return int(re.search(r"RssAnon:\s+(\d+)", (process / "status").read_text())[1])
 
     # By then it keeps as many jobs as it ever will.
-    settled = memory_after(105)
-    assert memory_after(95) < settled * 1.1
+    kilobytes = [memory_after(jobs) for jobs in (105, 24, 24, 24, 24)]
+    # A leak shows in every stretch. The first time that one more thread happens to be at work, its
+    # malloc arena adds 110 KB, once.
+    growth = sorted(after - before for before, after in itertools.pairwise(kilobytes))
+    assert growth[0] <= 16 and growth[1] <= 48, kilobytes
     assert len(list(daemon.jobs.glob("[!.]*"))) <= 105

@@ -14,6 +14,24 @@ Verdict failure_after(Duration elapsed, CauseKind kind = CauseKind::exit) {
 
 }  // namespace
 
+TEST_CASE("an error that no restart mends ends the job the second time") {
+  const auto goes_on = [](const std::string& summary, Duration elapsed, const char* culprit = "") {
+    Recovery recovery({.policy = {10}});
+    Verdict verdict = failure_after(elapsed, CauseKind::exception);
+    verdict.causes.front().summary = summary;
+    CHECK(recovery.after_failure(0, verdict, {.culprit = culprit}).goes_on);
+    return recovery.after_failure(1, verdict, {.culprit = culprit}).goes_on;
+  };
+  CHECK(!goes_on("SyntaxError: invalid syntax " + std::string(300, 'x'), 1h));
+  CHECK(!goes_on("exited with code 2: t.py: error: unrecognized arguments: --lr", 3s));
+  CHECK(!goes_on("ModuleNotFoundError: No module named 'apex'", 3s));
+  CHECK(goes_on("ModuleNotFoundError: No module named 'apex'", 3s, "one node"));
+  CHECK(goes_on("TypeError: 'NoneType' object is not subscriptable", 1h));
+  CHECK(goes_on("ImportError: a.so: cannot read file data: Input/output error", 3s));
+  CHECK(goes_on("OSError: [Errno 116] Stale file handle", 3s));
+  CHECK(goes_on("RuntimeError: CUDA error: unspecified launch failure", 3s));
+}
+
 TEST_CASE("the pause doubles up to a minute, and a long attempt ends it") {
   Recovery recovery({.policy = {100}});
   std::vector<Duration> pauses;

@@ -52,6 +52,10 @@ class Trainer {
   // Throws Error unless they are all there, in the right shapes.
   void restore(const std::vector<Tensor>& stored, std::int64_t steps_taken);
 
+  // The same, for a State, which restores them itself.
+  std::vector<Buffer> arrays() { return {model_.parameters(), mean_, variance_}; }
+  void resume_at(std::int64_t steps_taken) { steps_taken_ = steps_taken; }
+
   Mlp& model() { return model_; }
   const Gradients& gradients() const { return gradients_; }
 

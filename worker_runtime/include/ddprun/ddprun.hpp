@@ -7,3 +7,4 @@
 #include "ddprun/device.hpp"
 #include "ddprun/error.hpp"
 #include "ddprun/gradients.hpp"
+#include "ddprun/state.hpp"

@@ -7,6 +7,7 @@
 
 #include <fmt/core.h>
 
+#include "ddprun/state.hpp"
 #include "rendezvous/base/text.hpp"
 #include "rendezvous/protocol/verdict.hpp"
 #include "worker_runtime/programs/train/consensus.hpp"
@@ -95,7 +96,8 @@ void advise_on_network(const Context& context, const TrainOptions& options, doub
 }
 
 // Returns the signal that cut it short, or zero.
-int take_steps(Context& context, const TrainOptions& options, Trainer& trainer, Saver* saver) {
+int take_steps(Context& context, const TrainOptions& options, Trainer& trainer, Saver* saver,
+               State* state) {
   const int per_epoch = trainer.steps_per_epoch();
   const std::int64_t total =
       options.steps > 0 ? options.steps : std::int64_t{options.epochs} * per_epoch;
@@ -110,6 +112,7 @@ int take_steps(Context& context, const TrainOptions& options, Trainer& trainer, 
     examples += trainer.next_example_count();
     trainer.compute_gradients();
     trainer.update(learning_rate_at(step - 1, total, options));
+    if (state != nullptr) state->commit();
     const bool is_due = saver != nullptr && (step % save_every == 0 || step == total);
     if ((step - first) % steps_between_looks != 0 && step % per_epoch != 0 && step != total &&
         !is_due)
@@ -147,19 +150,25 @@ int train(Context& context, const TrainOptions& options) {
                            context.world_size() == 1 ? "" : "s", context.device().name(),
                            context.has_gpu() ? "NCCL" : "Gloo"));
 
+  const Metadata identity{{"model", model},
+                          {"data", dataset.fingerprint()},
+                          {"seed", std::to_string(options.recipe.seed)},
+                          {"examples_per_step", std::to_string(trainer.examples_per_step())}};
   std::optional<Saver> saver;
-  if (!options.checkpoint_dir.empty()) {
-    saver.emplace(context, trainer, options,
-                  Metadata{{"model", model},
-                           {"data", dataset.fingerprint()},
-                           {"seed", std::to_string(options.recipe.seed)},
-                           {"examples_per_step", std::to_string(trainer.examples_per_step())}});
+  std::optional<State> state;
+  if (options.checkpoint_dir.empty()) {
+    std::vector<std::string> traits;
+    for (const auto& [what, value] : identity) traits.push_back(fmt::format("{} {}", what, value));
+    trainer.resume_at(state.emplace(context, trainer.arrays(), join(traits, ", ")).step());
+  } else {
+    saver.emplace(context, trainer, options, identity);
     for (const std::string& line : saver->resume()) say(context, line);
     Consensus::catch_signals();
   }
   dataset = {};  // the device has its own copy
 
-  const int signal = take_steps(context, options, trainer, saver ? &*saver : nullptr);
+  const int signal =
+      take_steps(context, options, trainer, saver ? &*saver : nullptr, state ? &*state : nullptr);
   if (signal == 0) say(context, fmt::format("test accuracy {:.4f}", trainer.test_accuracy()));
   context.communicator().barrier().wait();
   return signal == 0 ? 0 : exit_code::signal_base + signal;

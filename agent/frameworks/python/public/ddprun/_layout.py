@@ -7,7 +7,6 @@ items, from which the agent makes torch.distributed.checkpoint's metadata.
 
 from __future__ import annotations
 
-import io
 import json
 import pickle
 import sys
@@ -102,12 +101,19 @@ def view_of(memory: Any, offset: int, dtype: Any, shape: Sequence[int]) -> Any:
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
 
 
+class _Chunks(list[memoryview]):
+    """A file that copies nothing. A pickler hands it large arrays and strings as they are."""
+
+    def write(self, chunk: Any) -> None:
+        self.append(pickle.PickleBuffer(chunk).raw())
+
+
 class Layout(pickle.Pickler):
     """Where everything in a tree goes. No tensor's data is touched yet."""
 
     def __init__(self, tree: object, modules: Iterable[Any], optimizers: Iterable[Any]) -> None:
-        file = io.BytesIO()
-        super().__init__(file, 4)
+        pickled = _Chunks()
+        super().__init__(pickled, 5)
         self.copies: list[Copy] = []
         self.sizes = [0, 0, 0, 0]
         self._entries: list[dict[str, object]] = []
@@ -134,9 +140,10 @@ class Layout(pickle.Pickler):
                     {"path": path, "part": OWN, "offset": offset, "length": len(blob)}
                 )
                 tail += blob
-        self.tail = tail + file.getbuffer() + file.tell().to_bytes(8, "little")
+        length = sum(map(len, pickled))
+        self._tail: list[Any] = [tail, *pickled, length.to_bytes(8, "little")]
         self.index = json.dumps(self._entries, ensure_ascii=False).encode(errors="replace")
-        self.sizes[OWN:] = self.tail_offset + len(self.tail), len(self.index)
+        self.sizes[OWN:] = self.tail_offset + len(tail) + length + 8, len(self.index)
 
     def _part_of(self, tensor: Any) -> int:
         local = local_of(tensor)
@@ -195,7 +202,9 @@ class Layout(pickle.Pickler):
             start = ends[copy.part]
             memories[copy.part][start : copy.offset] = copy.header.rjust(copy.offset - start, b"\0")
             ends[copy.part] = copy.offset + copy.tensor.numel() * copy.tensor.element_size()
-        memories[OWN][self.tail_offset : self.sizes[OWN]] = self.tail
+        start = self.tail_offset
+        for chunk in self._tail:
+            memories[OWN][start : (start := start + len(chunk))] = chunk
         memories[INDEX][: len(self.index)] = self.index
 
 

@@ -1,0 +1,197 @@
+"""Interrupted training ends with exactly the weights and the samples of an unbroken run."""
+
+import json
+import os
+import re
+import shutil
+import signal
+
+import pytest
+import safetensors.numpy
+
+from harness.paths import PYTHON, ROOT, TRAIN, WORKERS
+from harness.processes import wait_until
+
+PROGRAM = WORKERS / "torch_snapshots.py"
+SAVING = ["--checkpoint-dir", "saved"]
+full = pytest.mark.full
+
+
+def lines(*nodes, key):
+    return [line for node in nodes for line in node.json_lines() if key in line]
+
+
+def steps_of(*nodes):
+    """What each rank did in each step. A step that was repeated must have gone the same way."""
+    steps = {}
+    for line in lines(*nodes, key="step"):
+        assert steps.setdefault((line["RANK"], line["step"]), line) == line
+    return steps
+
+
+def stopped_at(ddprun, step, *words, ranks=3):
+    node = ddprun.start(*SAVING, "--nproc-per-node", ranks, PROGRAM, *words, "--stop-at", step)
+    node.wait_for('"waiting"', ranks)
+    node.signal(signal.SIGTERM)
+    assert node.wait() == 143
+    assert f"the snapshot of step {step + 1} is in saved" in node.stderr
+    return node
+
+
+@pytest.mark.usefixtures("long_run")
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--kind ddp",
+        *(pytest.param(f"--kind {each}", marks=full) for each in ("fsdp", "zero", "accumulating")),
+        *(
+            pytest.param(f"--loader {each}", marks=full)
+            for each in ("shuffle", "lasting", "generator", "stream")
+        ),
+        # Too slow to load again from the epoch's start.
+        *(
+            pytest.param(f"--loader {each} --load-time 0.1", marks=full)
+            for each in ("sampler", "shuffle", "lasting")
+        ),
+    ],
+)
+def test_kills_change_nothing(ddprun, words):
+    unbroken = ddprun.run("--nproc-per-node", 3, PROGRAM, *words.split())
+    faults = ["--fault", "0:1:10", "--fault", "1:0:22"]
+    node = ddprun.run("--nproc-per-node", 3, "--max-restarts", 2, PROGRAM, *words.split(), *faults)
+    assert len(re.findall("resuming at step [1-9]", node.stderr)) == 2
+    assert "loader" not in node.stderr
+    assert steps_of(node) == steps_of(unbroken)
+    assert lines(node, key="ended") == lines(unbroken, key="ended")
+
+
+@full
+@pytest.mark.usefixtures("long_run")
+@pytest.mark.parametrize("words", ["--loader lasting", "--loader generator", "--kind accumulating"])
+def test_stops_at_the_first_step_and_at_an_epochs_end_lose_nothing(ddprun, words):
+    unbroken = ddprun.run("--nproc-per-node", 3, PROGRAM, *words.split())
+    runs = [stopped_at(ddprun, step, *words.split()) for step in (1, 11, 13, 21)]
+    runs.append(ddprun.run(*SAVING, "--nproc-per-node", 3, PROGRAM, *words.split()))
+    assert steps_of(*runs) == steps_of(unbroken)
+    assert len(lines(*runs, key="step")) == len(steps_of(unbroken))
+
+
+OPEN = """import sys, torch, torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+expected = torch.load("weights0")
+found = {"model": {name: torch.zeros_like(each) for name, each in expected.items()}}
+dcp.load(found, checkpoint_id="saved/latest")
+torch.testing.assert_close(found["model"], expected, rtol=0, atol=0)
+dcp_to_torch_save("saved/latest", "whole.pt")
+whole = torch.load("whole.pt", weights_only=False)
+assert "ddprun" not in sys.modules
+print(whole["ddprun"]["step"], whole["optimizer"]["param_groups"][0]["lr"],
+      list(whole["optimizer"]["state"]["0"]["exp_avg"].shape))
+"""
+
+
+@pytest.mark.usefixtures("long_run")
+@pytest.mark.parametrize(
+    ("kind", "before", "after"),
+    [("fsdp", 3, 2), pytest.param("fsdp", 2, 3, marks=full), pytest.param("ddp", 3, 2, marks=full)],
+)
+def test_a_snapshot_opens_in_pytorch_and_on_other_ranks(ddprun, kind, before, after):
+    words = ["--kind", kind, "--epochs", 1]
+    first = stopped_at(ddprun, 4, *words, "--save", "weights", ranks=before)
+    reader = ddprun.spawn([PYTHON, "-c", OPEN])
+    assert (reader.wait(), reader.stdout) == (0, "5 0.01 [33, 8]\n")
+
+    second = ddprun.run(*SAVING, "--nproc-per-node", after, PROGRAM, *words)
+    assert f"with {after} ranks in place of {before}" in second.stderr
+    resumed = {(line["began"], line["digest"]) for line in lines(second, key="began")}
+    assert resumed == {(5, steps_of(first)[0, 4]["digest"])}
+    samples = [each for line in lines(first, second, key="step") for each in line["samples"]]
+    assert set(samples) == set(range(144)) and len(samples) < 144 + 4 * after
+
+
+@full
+def test_another_model_is_refused(ddprun):
+    stopped_at(ddprun, 2, ranks=1)
+    node = ddprun.run(*SAVING, "--max-restarts", 3, PROGRAM, "--width", 20, exit_code=2)
+    assert "it is of another model: model.0.bias is [33] there, and [20] here" in node.verdict
+
+
+@full
+def test_a_loader_that_cannot_be_restored_starts_its_epoch_again(ddprun):
+    words = ["--loader", "unseeded", "--epochs", 2]
+    stopped_at(ddprun, 14, *words, ranks=2)
+    node = ddprun.run(*SAVING, "--nproc-per-node", 2, PROGRAM, *words)
+    assert node.stderr.count("so the epoch starts again from its first batch") == 1
+    assert [line["epoch"] for line in lines(node, key="step")] == [1] * 24
+
+
+ODD_STATE = """import os, time, torch, ddprun
+class Box:
+    def state_dict(self):
+        return self.things
+    def load_state_dict(self, stored):
+        self.things = stored
+def things(step):
+    base = torch.arange(12.0).reshape(3, 4) + step
+    return {"turned": base.t(), "tied": [base, base], "half": base.bfloat16(), 7: (base[1], "é"),
+            "empty": torch.zeros(0, 3), "flag": torch.tensor(True), "complex": base * 1j,
+            "sparse": base.to_sparse(), "nan": torch.tensor(float("nan")), "set": {1, 2}}
+model, box = torch.nn.Linear(2, 2), Box()
+box.things = things(0)
+state = ddprun.State(model=model, box=box)
+print("began", state.step)
+assert repr(box.things) == repr(things(state.step)) and not model.weight.isnan().any()
+assert box.things["tied"][0] is box.things["tied"][1]
+while state.step == 0 or os.environ["DDPRUN_ATTEMPT"] == "0":
+    if state._tracking._snapshots._page[1] > 0:
+        model.weight.data[1, 1] = float("nan")
+    box.things = things(state.step + 1)
+    state.commit()
+    time.sleep(0.01)
+    if os.path.exists("go"):
+        os._exit(3)
+"""
+
+
+def test_any_tensor_comes_back_and_nan_in_the_weights_is_not_kept(ddprun):
+    node = ddprun.start("--max-restarts", 1, ddprun.script("odd.py", ODD_STATE))
+    node.wait_for("gets no snapshot: on rank 0, model.weight holds NaN")
+    ddprun.go()
+    assert node.wait() == 0
+    assert re.search("began [1-9]", node.stdout)
+
+
+@full
+def test_a_sharded_snapshot_of_format_1_opens(ddprun):
+    stored = ROOT / "tests/stored/snapshot-1"
+    shutil.copytree(stored / "fsdp", ddprun.directory / "saved")
+    node = ddprun.run(*SAVING, PROGRAM, "--kind", "fsdp", "--width", 3, "--epochs", 1)
+    assert lines(node, key="began") == [json.loads((stored / "fsdp.json").read_text())]
+
+
+def test_train_comes_to_the_weights_of_an_unbroken_run(ddprun):
+    words = ["--generated", "--hidden", 16, "--batch-size", 48, "--schedule", "constant"]
+    wrapper = ["sh", "-c", 'echo "ready $RANK ${$}"; exec "$0" "$@"', TRAIN]
+    flags = [*SAVING, "--max-restarts", 1]
+    job = ddprun.job(*flags, *wrapper, *words, "--steps", 10**9, nodes=3, workers=1)
+    victim = job.ready(1)[1]
+    wait_until(lambda: any(ddprun.directory.glob("saved/*-1-*/sealed")), "a snapshot")
+    os.kill(victim, signal.SIGKILL)
+    job[0].wait_for("resuming at step [1-9]")
+    wait_until(lambda: any(ddprun.directory.glob("saved/*-2-*/sealed")), "a later snapshot")
+    job[0].signal(signal.SIGTERM)
+    job.agreed(143)
+    (step,) = job[0].wait_for(r"the snapshot of step (\d+) is in")
+
+    own = ["--steps", step, "--checkpoint-dir", "own", "--checkpoint-every", step]
+    ddprun.run("--nproc-per-node", 3, "train", *words, *own)
+    (checkpoint,) = ddprun.directory.glob("own/*.safetensors")
+    (folder,) = ddprun.directory.glob(f"saved/step-{step}-*")
+    arrays = max((each.read_bytes() for each in folder.glob("*.distcp")), key=len)
+    tensors = safetensors.numpy.load_file(checkpoint).values()
+    assert sum(each.nbytes for each in tensors if each.tobytes() in arrays) == len(arrays)
+
+    other = ddprun.run(*SAVING, "train", *words, "--seed", 2, exit_code=2)
+    assert re.search(
+        "cannot resume from the snapshot .* seed 1 .*, not of .* seed 2", other.verdict
+    )

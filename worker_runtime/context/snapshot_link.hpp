@@ -1,0 +1,60 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "rendezvous/base/unique_fd.hpp"
+#include "rendezvous/protocol/snapshot_page.hpp"
+
+namespace ddprun::runtime {
+
+// A rank's connection to its agent's snapshots; agent/snapshots/messages.hpp has the messages.
+// Everything throws Error.
+class SnapshotLink {
+ public:
+  struct Start {
+    std::optional<std::int64_t> step;
+    int world_size = 0;
+  };
+  // Each is this rank's to use until its next message. Equal parts have the same address.
+  using Parts = std::vector<std::span<char>>;
+
+  // Waits until the job's nodes have agreed on a snapshot to resume from.
+  SnapshotLink(const std::string& address, int rank);
+  SnapshotLink(const SnapshotLink&) = delete;
+  SnapshotLink& operator=(const SnapshotLink&) = delete;
+  ~SnapshotLink();
+
+  const Start& start() const { return start_; }
+  protocol::SnapshotPage& page() const { return *page_; }
+
+  Parts read(int rank);
+  // None if this step is to be left out.
+  Parts reserve(std::int64_t step, const std::vector<std::uint64_t>& sizes);
+  void commit(std::int64_t interval);
+  void decline(const std::string& why);
+  void refuse(const std::string& why);
+
+ private:
+  struct Mapping {
+    UniqueFd file;
+    std::span<char> memory;
+  };
+
+  void send(const std::string& payload);
+  std::string receive(std::vector<UniqueFd>& files);
+  Parts receive_parts();
+
+  UniqueFd socket_;
+  Start start_;
+  protocol::SnapshotPage* page_ = nullptr;  // never unmapped, since a thread may watch it
+  std::map<ino_t, Mapping> mappings_;
+};
+
+}  // namespace ddprun::runtime
