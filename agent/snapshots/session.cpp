@@ -311,7 +311,19 @@ void Session::on(const Begin& begin) {
     return id.generation < begin.generation.generation && !node_.retention.keeps(id);
   });
   announce(begin);
+  if (begin.resumed) secure(*begin.resumed);
   for (const auto& [rank, unused] : ranks_) start(rank);
+}
+
+// The loss of a node has left some pieces with no copy, and the next loss may come soon.
+void Session::secure(const Id& resumed) {
+  if (begin_.world_size != place_.world_size) {
+    node_.interval = 1;
+  } else if (begin_.buddy && begin_.source == Begin::Source::copy) {
+    std::vector<Piece> pieces = node_.store.pieces_of(resumed);
+    std::erase_if(pieces, [this](const Piece& piece) { return !is_own(piece.manifest.rank); });
+    transfers_.send(std::move(pieces), *begin_.buddy, credentials_, [](const auto&) {});
+  }
 }
 
 void Session::announce(const Begin& begin) const {

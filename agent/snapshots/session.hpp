@@ -62,6 +62,7 @@ class Session {
   void deliver_piece(const SendPiece& order, const Piece& piece);
   void on(Arrived arrived);
   void on(const Begin& begin);
+  void secure(const Id& resumed);
   void announce(const Begin& begin) const;
   void refuse(const std::string& problem, const std::string& advice);
 

@@ -204,6 +204,14 @@ void Session::on(StopAt stop) {
 void Session::on(Disband /*disband*/) {
   is_disbanded_ = true;
   end_stop();
+  // Nearly always the attempt is about to end, with a report of its own.
+  slow_start_.after(30s, [this, step = furthest_step()] {
+    const auto trains_on = [&](const auto& each) {
+      return each.second.link->is_open() && each.second.link->page().step > step + 1;
+    };
+    if (stop_ == 0 && std::ranges::any_of(ranks_, trains_on))
+      node_.warn("broken", "a connection for snapshots broke, so there are none until a restart");
+  });
 }
 
 // The signal comes first, so that no rank begins another step.

@@ -149,9 +149,7 @@ def main():
         for is_node, kind in ((False, "worker"), (True, "node")):
             if losses := [each[1:] for each in faults if each[0] == is_node]:
                 back, redone = map(statistics.mean, zip(*losses, strict=True))
-                print(
-                    f"  a lost {kind}: {back:.2f} s until all run again, {redone:.2f} s to redo steps"
-                )
+                print(f"  a lost {kind}: {back:.2f} s until all run, {redone:.2f} s to redo steps")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import signal
 import pytest
 import safetensors.numpy
 
+from harness import torches
 from harness.paths import PYTHON, ROOT, TRAIN, WORKERS
 from harness.processes import wait_until
 
@@ -195,3 +196,34 @@ def test_train_comes_to_the_weights_of_an_unbroken_run(ddprun):
     assert re.search(
         "cannot resume from the snapshot .* seed 1 .*, not of .* seed 2", other.verdict
     )
+
+
+ON_GPU = """import os, time, torch, ddprun
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(device)
+def values(step):
+    return torch.arange(1000.0) + step
+model = torch.nn.Module()
+model.weight = torch.nn.Parameter(values(0).to(device))
+model.register_buffer("seen", values(0).to(device))
+state = ddprun.State(model=model)
+print("began", state.step)
+assert model.weight.cpu().equal(values(state.step)) and model.seen.cpu().equal(values(state.step))
+while os.environ["DDPRUN_ATTEMPT"] == "0":
+    for each in (model.weight.data, model.seen):
+        each.copy_(values(state.step + 1))
+    state.commit()
+    time.sleep(0.01)
+    if state._tracking._snapshots._page[1] > 1:
+        os._exit(3)
+"""
+
+
+@pytest.mark.parametrize("release", [torches.RELEASES[0], pytest.param(torches.REAL, marks=full)])
+def test_state_on_a_gpu_comes_back(ddprun, request, release):
+    if release == torches.REAL:
+        request.getfixturevalue("torch_with_cuda")
+    variables, python = torches.launch_of(release)
+    words = ["--nproc-per-node", 1, "--max-restarts", 1, *python, ddprun.script("a.py", ON_GPU)]
+    node = ddprun.run(*words, env=variables)
+    assert int(re.findall(r"began (\d+)", node.stdout)[1]) > 1

@@ -53,8 +53,8 @@ std::span<char> map_whole(const UniqueFd& file) {
 
 }  // namespace
 
-SnapshotLink::SnapshotLink(const std::string& address, int rank)
-    : socket_(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+SnapshotLink::SnapshotLink(const std::string& address, int rank, ComputeDevice& device)
+    : device_(device), socket_(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
   sockaddr_un place{.sun_family = AF_UNIX};
   const std::size_t length = address.copy(&place.sun_path[1], sizeof(place.sun_path) - 1, 1);
   if (connect(socket_.get(), reinterpret_cast<const sockaddr*>(&place),
@@ -71,8 +71,12 @@ SnapshotLink::SnapshotLink(const std::string& address, int rank)
 }
 
 SnapshotLink::~SnapshotLink() {
-  for (const auto& [inode, mapping] : mappings_)
-    munmap(mapping.memory.data(), mapping.memory.size());
+  for (const auto& [inode, mapping] : mappings_) unmap(mapping);
+}
+
+void SnapshotLink::unmap(const Mapping& mapping) {
+  device_.unpin(mapping.memory.data());
+  munmap(mapping.memory.data(), mapping.memory.size());
 }
 
 void SnapshotLink::send(const std::string& payload) {
@@ -113,10 +117,10 @@ SnapshotLink::Parts SnapshotLink::receive_parts() {
   std::vector<UniqueFd> files;
   const Json sizes = Json::parse(receive(files)).at("body").at("sizes");
   // The agent empties a buffer that it has no more use for.
-  std::erase_if(mappings_, [](const auto& entry) {
-    const Mapping& mapping = entry.second;
-    return status_of(mapping.file).st_size == 0 &&
-           munmap(mapping.memory.data(), mapping.memory.size()) == 0;
+  std::erase_if(mappings_, [this](const auto& entry) {
+    const bool is_freed = status_of(entry.second.file).st_size == 0;
+    if (is_freed) unmap(entry.second);
+    return is_freed;
   });
   Parts parts;
   for (UniqueFd& file : files) {
@@ -124,6 +128,7 @@ SnapshotLink::Parts SnapshotLink::receive_parts() {
     if (!mapping.file) {
       mapping.memory = map_whole(file);
       mapping.file = std::move(file);
+      device_.pin(mapping.memory.data(), mapping.memory.size());
     }
     parts.push_back(mapping.memory.first(sizes.at(parts.size())));
   }

@@ -11,6 +11,7 @@
 
 #include "rendezvous/base/unique_fd.hpp"
 #include "rendezvous/protocol/snapshot_page.hpp"
+#include "worker_runtime/kernels/kernels.hpp"
 
 namespace ddprun::runtime {
 
@@ -26,7 +27,7 @@ class SnapshotLink {
   using Parts = std::vector<std::span<char>>;
 
   // Waits until the job's nodes have agreed on a snapshot to resume from.
-  SnapshotLink(const std::string& address, int rank);
+  SnapshotLink(const std::string& address, int rank, ComputeDevice& device);
   SnapshotLink(const SnapshotLink&) = delete;
   SnapshotLink& operator=(const SnapshotLink&) = delete;
   ~SnapshotLink();
@@ -50,7 +51,9 @@ class SnapshotLink {
   void send(const std::string& payload);
   std::string receive(std::vector<UniqueFd>& files);
   Parts receive_parts();
+  void unmap(const Mapping& mapping);
 
+  ComputeDevice& device_;
   UniqueFd socket_;
   Start start_;
   protocol::SnapshotPage* page_ = nullptr;  // never unmapped, since a thread may watch it

@@ -53,7 +53,7 @@ class State::Snapshots {
       : context_(context),
         arrays_(std::move(arrays)),
         description_(std::move(description)),
-        link_(address, context.rank()) {
+        link_(address, context.rank(), dynamic_cast<runtime::ComputeDevice&>(context.device())) {
     description_ += description_.empty() ? "(bytes:" : " (bytes:";
     for (const Buffer& array : arrays_) {
       bytes_ += array.bytes();

@@ -70,6 +70,15 @@ void CudaDevice::release(void* memory) noexcept {
   if (is_safe_to_free()) cudaFree(memory);
 }
 
+// The next launch would take an error that is left here for its own.
+void CudaDevice::pin(void* memory, std::size_t bytes) {
+  if (cudaHostRegister(memory, bytes, cudaHostRegisterPortable) != cudaSuccess) cudaGetLastError();
+}
+
+void CudaDevice::unpin(void* memory) noexcept {
+  if (is_safe_to_free() && cudaHostUnregister(memory) != cudaSuccess) cudaGetLastError();
+}
+
 // Freeing waits for the whole GPU, with no deadline. During an exception the process is about to
 // exit anyway.
 bool CudaDevice::is_safe_to_free() noexcept {

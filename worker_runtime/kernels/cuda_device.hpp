@@ -35,6 +35,8 @@ class CudaDevice : public ComputeDevice {
   void upload(void* to_device, const void* from_host, std::size_t bytes) override;
   void download(void* to_host, const void* from_device, std::size_t bytes) override;
   Kernels& kernels() override;
+  void pin(void* memory, std::size_t bytes) override;
+  void unpin(void* memory) noexcept override;
 
   // The current device belongs to a thread, and a new thread starts with device 0.
   void select() const;

@@ -55,6 +55,10 @@ class Kernels {
 class ComputeDevice : public Device {
  public:
   virtual Kernels& kernels() = 0;
+
+  // Makes copies with this host memory faster, if it can.
+  virtual void pin(void* /*memory*/, std::size_t /*bytes*/) {}
+  virtual void unpin(void* /*memory*/) noexcept {}
 };
 
 inline Kernels& kernels_of(Device& device) {

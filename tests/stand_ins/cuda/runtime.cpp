@@ -178,6 +178,21 @@ cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
 
 cudaError_t cudaFreeHost(void* /*memory*/) { return cudaSuccess; }
 
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned /*flags*/) {
+  const Call call;
+  require(!is_pinned(memory), "cudaHostRegister got memory that is pinned already");
+  pinned_blocks()[static_cast<char*>(memory) + bytes] = static_cast<char*>(memory);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* memory) {
+  const Call call;
+  require(std::erase_if(pinned_blocks(),
+                        [=](const auto& block) { return block.second == memory; }) == 1,
+          "cudaHostUnregister got memory that is not pinned");
+  return cudaSuccess;
+}
+
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
   const Call call;
   *attributes = {.type = cudaMemoryTypeUnregistered, .device = current_device()};

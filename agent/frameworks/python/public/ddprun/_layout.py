@@ -65,7 +65,7 @@ def items_of(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         for key, each in value.items():
             yield from items_of(each, (*path, str(key)))
     elif _has_items(value):
-        for at, each in enumerate(value):  # type: ignore[arg-type, var-annotated]
+        for at, each in enumerate(value):  # type: ignore[arg-type]
             yield from items_of(each, (*path, at))
     else:
         yield path, value

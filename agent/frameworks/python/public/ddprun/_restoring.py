@@ -115,7 +115,8 @@ def restore(read: Callable[[int], Piece], ranks: Sequence[int], live: object) ->
         if not wanting:
             break
         if rank is None:
-            raise Misfit(f"no rank had this one's shard of {name_of(next(iter(wanting)) or ())}")
+            names = ", ".join(name_of(path or ()) for path in wanting)
+            raise Misfit(f"no rank had this one's shard of {names}")
         piece, torch = read(rank), importlib.import_module("torch")
         for entry in json.loads(piece[INDEX][0][: piece[INDEX][1]]):
             if (region := wanting.get(tuple(entry["path"]))) and "sizes" in entry:
