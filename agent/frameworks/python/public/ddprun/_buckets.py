@@ -77,13 +77,14 @@ class BucketOrder:
             return
         gradients = [each.grad for each in ordered]
         syncs, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, True
+        syncs_buffers = ddp.require_forward_param_sync
         for each in ordered:
             each.grad = None
         self._original(ddp, None)
         # Autograd takes the term that was made last first.
         terms = [(each * 0).sum().real.float().cpu() for each in reversed(ordered)]
         ddp._post_forward(sys.modules["torch"].stack(terms).sum()).backward()
-        ddp.require_backward_grad_sync = syncs
+        ddp.require_backward_grad_sync, ddp.require_forward_param_sync = syncs, syncs_buffers
         for each, gradient in zip(ordered, gradients):
             each.grad = gradient
 

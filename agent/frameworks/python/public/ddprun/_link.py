@@ -54,6 +54,10 @@ class Link:
         self._socket.connect("\0" + address[1:])
         self._buffers: dict[int, Buffer] = {}  # by inode
 
+    def close(self) -> None:
+        """Loader processes hold the descriptor too, so closing it would tell the agent nothing."""
+        self._socket.shutdown(socket.SHUT_RDWR)
+
     def tell(self, kind: str, **body: object) -> None:
         text = json.dumps({"version": 1, "type": kind, "body": body}, ensure_ascii=False)
         payload = text.encode(errors="replace")

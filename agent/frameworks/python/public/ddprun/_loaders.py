@@ -32,7 +32,9 @@ def is_indexed(loader: Any) -> bool:
 def parts_of(loader: Any) -> list[Any]:
     """The objects on whose state the order of its batches may depend."""
     batch_sampler = getattr(loader, "batch_sampler", None)
-    samplers = [getattr(each, "sampler", None) for each in (loader, batch_sampler)]
+    # Accelerate shards a batch sampler by wrapping it.
+    inner = getattr(batch_sampler, "batch_sampler", None)
+    samplers = [getattr(each, "sampler", None) for each in (loader, batch_sampler, inner)]
     return [loader, getattr(loader, "dataset", None), batch_sampler, *samplers]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import datetime
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,8 @@ from . import _generators, _loaders
 from ._snapshots import say
 
 _AGREEMENT_TIME = datetime.timedelta(minutes=30)
+
+_agreements = itertools.count()  # a trainer may take up several loaders
 
 
 class Position:
@@ -49,6 +52,14 @@ class Position:
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """What is left of the pass."""
+        current = self.open(loader)
+        try:
+            yield from current
+        finally:
+            self.close()
+
+    def open(self, loader: Iterable[Any]) -> _loaders.Pass:
+        """Like `iter(loader)`, it draws seeds at once. The pass stays open until `close`."""
         if self._pass is None or self._pass.loader is not loader:
             self._pass = _pass_over(loader, self._objects)
         current, (saved, self._pending) = self._pass, (self._pending or {}, None)
@@ -58,12 +69,13 @@ class Position:
             _set_generators(loader, saved.get("loader_generators", []))
             self._begin(current)
         self._is_open = True
-        try:
-            yield from current
-        finally:
-            self._is_open = False
-            self._before = _generators.capture()
-            current.end()
+        return current
+
+    def close(self) -> None:
+        self._is_open = False
+        self._before = _generators.capture()
+        if self._pass:
+            self._pass.end()
 
     def _note_start(self, loader: Any) -> None:
         self._start = {
@@ -166,9 +178,10 @@ def _do_all_agree(is_restored: bool) -> bool:
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
         return is_restored
     store = distributed.distributed_c10d._get_default_store()
-    store.add("ddprun/loaders/lost", int(not is_restored))
-    if store.add("ddprun/loaders/done", 1) == distributed.get_world_size():
-        store.set("ddprun/loaders/ready", "")
+    key = f"ddprun/loaders/{next(_agreements)}"
+    store.add(f"{key}/lost", int(not is_restored))
+    if store.add(f"{key}/done", 1) == distributed.get_world_size():
+        store.set(f"{key}/ready", "")
     with contextlib.suppress(RuntimeError):
-        store.wait(["ddprun/loaders/ready"], _AGREEMENT_TIME)
-    return bool(store.add("ddprun/loaders/lost", 0) == 0)
+        store.wait([f"{key}/ready"], _AGREEMENT_TIME)
+    return bool(store.add(f"{key}/lost", 0) == 0)

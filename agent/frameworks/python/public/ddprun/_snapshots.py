@@ -78,6 +78,12 @@ class Snapshots:
         if is_last:
             self._wait_for_release()
 
+    def close(self) -> None:
+        """No step will follow, so a stop need not wait for one."""
+        if self._finishing:
+            self._finishing.join()
+        self._link.close()
+
     def _wait_for_release(self) -> None:
         while self._page[STOP] != RELEASED:
             time.sleep(0.002)
