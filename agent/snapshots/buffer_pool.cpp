@@ -50,14 +50,19 @@ std::uint64_t Buffer::untouched() const {
   return less(capacity_, static_cast<std::uint64_t>(status.st_blocks) * 512);
 }
 
-BufferPointer BufferPool::reuse(std::uint64_t size) {
-  const auto fits = std::ranges::find_if(entries_, [&](const Entry& entry) {
+BufferPointer BufferPool::reuse(std::uint64_t size, std::optional<int> rank) {
+  Entry* best = nullptr;
+  for (Entry& entry : entries_) {
     const std::uint64_t capacity = entry.buffer->capacity();
-    return entry.is_idle() && capacity >= size && capacity <= size + size / 8 + 2 * granule;
-  });
-  if (fits == entries_.end()) return nullptr;
-  fits->idle_rounds = 0;
-  return fits->buffer;
+    const bool fits = capacity >= size && capacity <= size + size / 8 + 2 * granule;
+    if (fits && entry.is_idle() && entry.rank.has_value() == rank.has_value() &&
+        (best == nullptr || entry.rank == rank)) {
+      best = &entry;
+    }
+  }
+  if (best == nullptr) return nullptr;
+  *best = {best->buffer, rank};
+  return best->buffer;
 }
 
 std::uint64_t BufferPool::room() const {
@@ -67,11 +72,11 @@ std::uint64_t BufferPool::room() const {
 }
 
 std::vector<BufferPointer> BufferPool::take(const std::vector<std::uint64_t>& sizes,
-                                            std::string& problem) {
+                                            std::optional<int> rank, std::string& problem) {
   std::vector<BufferPointer> buffers;
   std::uint64_t needed = 0;
   for (const std::uint64_t size : sizes) {
-    if (!buffers.emplace_back(reuse(size))) needed += capacity_for(size);
+    if (!buffers.emplace_back(reuse(size, rank))) needed += capacity_for(size);
   }
   if (needed == 0) return buffers;
   if (needed > room()) std::erase_if(entries_, [](const Entry& entry) { return entry.is_idle(); });
@@ -84,7 +89,7 @@ std::vector<BufferPointer> BufferPool::take(const std::vector<std::uint64_t>& si
     for (std::size_t index = 0; index < sizes.size(); ++index) {
       if (buffers[index]) continue;
       buffers[index] = std::make_shared<Buffer>(capacity_for(sizes[index]));
-      entries_.push_back({buffers[index]});
+      entries_.push_back({buffers[index], rank});
     }
   } catch (const std::system_error& error) {
     problem = error.what();

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -40,8 +41,10 @@ class BufferPool {
  public:
   explicit BufferPool(OwnCgroups cgroups) : cgroups_(std::move(cgroups)) {}
 
-  // One for each size, or none; then `problem` says why.
-  std::vector<BufferPointer> take(const std::vector<std::uint64_t>& sizes, std::string& problem);
+  // One for each size, or none; then `problem` says why. A rank gets those that it has had, if it
+  // can, and never the agent's own: it must map and pin each that is new to it.
+  std::vector<BufferPointer> take(const std::vector<std::uint64_t>& sizes, std::optional<int> rank,
+                                  std::string& problem);
 
   // Frees those that have been idle for a few snapshots.
   void end_round();
@@ -49,12 +52,13 @@ class BufferPool {
  private:
   struct Entry {
     BufferPointer buffer;
+    std::optional<int> rank;
     int idle_rounds = 0;
 
     bool is_idle() const { return buffer.use_count() == 1; }
   };
 
-  BufferPointer reuse(std::uint64_t size);
+  BufferPointer reuse(std::uint64_t size, std::optional<int> rank);
   std::uint64_t room() const;
 
   OwnCgroups cgroups_;

@@ -18,12 +18,12 @@ std::string digest_of(std::string_view bytes) {
 }
 
 std::vector<BufferPointer> PieceStore::allocate(const std::vector<std::uint64_t>& sizes,
-                                                std::string& problem) {
-  std::vector<BufferPointer> buffers = pool_.take(sizes, problem);
+                                                std::optional<int> rank, std::string& problem) {
+  std::vector<BufferPointer> buffers = pool_.take(sizes, rank, problem);
   if (problem.empty()) return buffers;
   problem.clear();
   drop_if([this](const Id& id) { return id < newest_whole_; });
-  return pool_.take(sizes, problem);
+  return pool_.take(sizes, rank, problem);
 }
 
 PieceStore::Gap PieceStore::gap_for(const std::vector<Manifest>& manifests) {
@@ -41,7 +41,7 @@ PieceStore::Gap PieceStore::gap_for(const std::vector<Manifest>& manifests) {
       }
     }
   }
-  std::vector<BufferPointer> buffers = allocate(sizes, gap.problem);
+  std::vector<BufferPointer> buffers = allocate(sizes, std::nullopt, gap.problem);
   gap.missing.resize(buffers.size());
   for (std::size_t index = 0; index < buffers.size(); ++index)
     gap.missing[index].buffer = std::move(buffers[index]);

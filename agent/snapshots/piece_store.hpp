@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -38,7 +39,7 @@ class PieceStore {
 
   // As BufferPool::take. When memory is short, what is older than `newest_whole` makes room.
   std::vector<BufferPointer> allocate(const std::vector<std::uint64_t>& sizes,
-                                      std::string& problem);
+                                      std::optional<int> rank, std::string& problem);
   // Buffers for the parts of these pieces that are not here yet, and the parts that are.
   struct Gap {
     std::vector<Part> missing;

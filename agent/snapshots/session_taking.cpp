@@ -43,7 +43,7 @@ bool Session::takes(const Rank& rank, std::int64_t step) {
   return false;
 }
 
-void Session::on(int /*number*/, Rank& rank, with_rank::Reserve reserve) {
+void Session::on(int number, Rank& rank, with_rank::Reserve reserve) {
   rank.link->take_back();
   const bool is_sound = !reserve.sizes.empty() && reserve.sizes.size() <= most_parts;
   if (!is_sound || !takes(rank, reserve.step)) {
@@ -51,7 +51,7 @@ void Session::on(int /*number*/, Rank& rank, with_rank::Reserve reserve) {
     return;
   }
   std::string problem;
-  std::vector<BufferPointer> buffers = node_.store.allocate(reserve.sizes, problem);
+  std::vector<BufferPointer> buffers = node_.store.allocate(reserve.sizes, number, problem);
   if (buffers.empty()) {
     rank.link->lend({}, {});
     give_up(reserve.step, "memory", problem);

@@ -35,12 +35,13 @@ def last_steps(*nodes):
     return set(map(int, dict(steps).values()))
 
 
-def stop(job):
+def stop(job, attempt=0):
     """Returns the step that was saved."""
     for node in job.nodes:
-        safe(node, 0)
-    job[0].signal(signal.SIGTERM)
-    job.agreed(143)
+        safe(node, attempt)
+    # SIGTERM would only drain a node of an elastic job.
+    job[0].signal(signal.SIGHUP if attempt else signal.SIGTERM)
+    job.agreed(129 if attempt else 143)
     (step,) = last_steps(*job.nodes)
     return step
 
@@ -106,6 +107,39 @@ def test_a_failed_job_leaves_its_snapshot_with_the_lost_nodes_part(ddprun):
     again = ddprun.start(*SAVING, "--nproc-per-node", 2, TALLY)
     assert began(again, 0, 2)[1] >= known
     finish(ddprun, again)
+
+
+def test_a_node_that_was_cut_off_cannot_outrank_the_jobs_snapshots(ddprun, network):
+    hosts = network.add("gpu1", "gpu2", "gpu3")
+    flags = ["--nnodes", "2:3", "--rdzv-backend", "c10d", "--node-timeout", 2, *SAVING]
+    flags += ["--rdzv-endpoint", f"{hosts[0].address}:29500"]
+    nodes = [ddprun.start(*flags, TALLY, prefix=host.enter) for host in hosts]
+    safe(nodes[2], 0)
+    os.kill(nodes[2].pid, signal.SIGSTOP)
+    hosts[2].filter_input("drop")
+    step = stop(Job(nodes[:2]), attempt=1)
+    # It now writes what it has, after the job has ended.
+    os.kill(nodes[2].pid, signal.SIGCONT)
+    nodes[2].signal(signal.SIGINT)
+    nodes[2].wait()
+    assert "the snapshot of step" in nodes[2].stderr
+    assert (ddprun.directory / "saved/latest").resolve().name.startswith(f"step-{step}-2-")
+    again = ddprun.start(*SAVING, "--nproc-per-node", 2, TALLY)
+    assert began(again, 0, 2)[1] == step
+    finish(ddprun, again)
+
+
+def test_a_drained_node_costs_no_step(ddprun):
+    flags = ["--nnodes", "1:2", "--rdzv-backend", "c10d"]
+    flags += ["--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    first = ddprun.start(*flags, TALLY)
+    first.wait_for("nodes joined")
+    second = ddprun.start(*flags, TALLY)
+    safe(first, 0)
+    first.signal(signal.SIGTERM)
+    assert first.wait() == 143
+    assert {began(second, 1)[1]} == last_steps(first)
+    finish(ddprun, second)
 
 
 def on_own_disks(ddprun, *folders):

@@ -142,7 +142,7 @@ TEST_CASE("equal parts are kept once, and a buffer is lent again only when nobod
   std::string problem;
   const auto commit = [&](int rank, std::string_view bytes) {
     snap::Part part{{snap::digest_of(bytes), bytes.size()},
-                    store.allocate({bytes.size()}, problem)[0]};
+                    store.allocate({bytes.size()}, 0, problem)[0]};
     const void* const address = part.buffer->data();
     bytes.copy(part.buffer->data(), bytes.size());
     const snap::Manifest manifest{.id = id_at(1), .rank = rank, .parts = {part.name}};
@@ -155,7 +155,7 @@ TEST_CASE("equal parts are kept once, and a buffer is lent again only when nobod
   CHECK(commit(2, "else") == second);
   CHECK(store.find(id_at(1), 1)->parts == store.find(id_at(1), 0)->parts);
   CHECK(store.find(id_at(1), 1)->parts[0]->bytes() == "same");
-  CHECK(store.allocate({std::uint64_t{1} << 50}, problem).empty());
+  CHECK(store.allocate({std::uint64_t{1} << 50}, 0, problem).empty());
   CHECK(problem.starts_with("it needs"));
 }
 

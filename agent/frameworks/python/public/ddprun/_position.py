@@ -32,14 +32,14 @@ class Position:
 
     def save(self) -> dict[str, Any]:
         """With the random generators."""
-        if self._pending:
+        if self._pending and "pass" in self._pending:
             return self._pending
         saved: dict[str, Any] = {"generators": _generators.capture(), "ranks": _world()[1]}
         if self._is_open and self._pass and self._pass.count:
             saved |= {"pass": self._pass.save(), "start": self._start, "before": self._before}
         if self._pass:
             saved["loader_generators"] = _generators_of(self._pass.loader)
-        return saved
+        return (self._pending or {}) | saved
 
     def load(self, saved: dict[str, Any]) -> None:
         """The loader's part takes effect in the next `batches`."""

@@ -1,0 +1,75 @@
+"""Through random kills of workers and of any node, training ends as an unbroken run does."""
+
+import json
+import os
+import random
+import re
+import signal
+
+import pytest
+
+from harness.paths import WORKERS
+from harness.processes import Job, children_of, wait_until
+
+PLAIN, TRAINERS = WORKERS / "torch_snapshots.py", WORKERS / "trainer_snapshots.py"
+PROGRAMS = {
+    "ddp": [PLAIN, "--epochs", 6],
+    "fsdp": [PLAIN, "--epochs", 6, "--kind", "fsdp"],
+    "lightning": [TRAINERS, "lightning.pytorch", "--set", "max_epochs=12"],
+    "trainer": [TRAINERS, "transformers", "--set", "num_train_epochs=12"],
+}
+
+
+def told(nodes, key):
+    lines = (line for node in nodes for line in re.findall(r"^\{.*\}$", node.stdout, re.M))
+    return {line for line in lines if key in json.loads(line)}
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("long_run")
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_same_weights_and_samples(ddprun, network, name):
+    dice = random.Random(name)
+    unbroken = ddprun.run("--nproc-per-node", 3, *PROGRAMS[name])
+    hosts = network.add("gpu1", "gpu2", "gpu3", "gpu4")
+    flags = [
+        "--nnodes",
+        3,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        f"{hosts[0].address}:29400",
+    ]
+    flags += ["--max-restarts", 9, "--preload", "off"]
+
+    def start(index):
+        # No two nodes share a disk.
+        folder = ["--checkpoint-dir", f"disk{len(ddprun.nodes)}"]
+        node = ddprun.start(*flags, *folder, *PROGRAMS[name], prefix=hosts[index].enter)
+        node.wait_for("nodes joined|starts rank|spare")
+        return node
+
+    def workers():
+        keepers = [(at, pid) for at, node in enumerate(nodes) for pid in children_of(node.pid)]
+        return {at: pid for at, keeper in keepers for pid in children_of(keeper)}
+
+    def steps():
+        return len(told(ddprun.nodes[1:], "samples")) // 3
+
+    nodes = [start(index) for index in range(4)]
+    for fault in ["first node", *dice.sample(["worker", "node"], 2)]:
+        goal = steps() + dice.randint(6, 12)
+        wait_until(lambda goal=goal: steps() >= goal, Job(nodes))
+        index = 0 if fault == "first node" else dice.choice(list(workers()))
+        if fault == "worker":
+            os.kill(workers()[index], signal.SIGKILL)
+        else:
+            nodes[index].signal(signal.SIGKILL)
+            nodes[index].wait()
+            nodes[index] = start(index)
+
+    assert Job(nodes).agreed(0)["attempts"] >= 4
+    assert any("from a copy on another node" in node.stderr for node in nodes)
+    assert told(nodes, "ended") == told([unbroken], "ended")
+    # A killed node takes its last lines with it.
+    assert told(ddprun.nodes[1:], "samples") <= told([unbroken], "samples")
