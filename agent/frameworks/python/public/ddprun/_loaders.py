@@ -110,7 +110,7 @@ class _Indices:
     """Stands in for a sampler: leaves out its first batches, and notes the others."""
 
     def __init__(self, sampler: Any) -> None:
-        self._sampler, self.skipped = sampler, 0
+        self._sampler, self.skipped, self.is_cut = sampler, 0, False
         self.checks: collections.deque[int] = collections.deque()
 
     def __len__(self) -> int:
@@ -128,6 +128,8 @@ class _Indices:
             if count >= self.skipped:
                 self.checks.append(check)
                 yield indices
+                if self.is_cut:
+                    return
 
 
 class _InLoaderProcess:
@@ -171,11 +173,20 @@ class IndexedPass(Pass):
             self._twin, self._now = None, dict(generators or {})
         if self._twin is None:
             self._make_twin()
+        else:
+            self._drain()
         if not draws_seed:
             vars(self._twin)["generator"] = sys.modules["torch"].Generator()
         self._at_start, self._at_round = dict(self._now), dict(self._now)
         self.count = self._indices.skipped = skipped
         self._batches = iter(self._twin)
+
+    def _drain(self) -> None:
+        """After a pass that was left early, lasting processes have drawn for further batches."""
+        self._indices.is_cut, self._batches = True, self._twin._iterator
+        while next(self, _END) is not _END:
+            pass
+        self._indices.is_cut = False
 
     def _make_twin(self) -> None:
         """The user's loader stays as it is."""
