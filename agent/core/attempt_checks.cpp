@@ -30,9 +30,10 @@ AttemptChecks::AttemptChecks(net::EventLoop& loop, const AgentConfig& config,
                std::bind_front(&AttemptChecks::on_network, this)) {
   if (!config.health_command.empty()) {
     ++unfinished_;
-    net::run_in_background(loop, lifetime_,
-                           std::bind_front(run_site_check, config.health_command, site_check_time),
-                           [this](const std::optional<GpuFault>& veto) { on_health({}, veto); });
+    net::run_in_background(
+        loop, lifetime_,
+        std::bind_front(run_site_check, config.health_command, site_check_time, lifetime_.watch()),
+        [this](const std::optional<GpuFault>& veto) { on_health({}, veto); });
   }
   if (assignment.node_count == 1) return;
   // For each attempt, since a script may be edited while its job runs.

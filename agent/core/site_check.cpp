@@ -27,11 +27,15 @@ std::string last_line_of(const UniqueFd& file) {
 
 }  // namespace
 
-std::optional<GpuFault> run_site_check(const std::string& command, Duration patience) {
+std::optional<GpuFault> run_site_check(const std::string& command, Duration patience,
+                                       const std::weak_ptr<const int>& is_wanted) {
   const UniqueFd nowhere = open_nowhere();
   const UniqueFd output = open_in_memory("ddprun-health");
-  const Spawned shell = spawn({"/bin/sh", {"sh", "-c", command}, environment_entries()},
-                              {nowhere.get(), output.get(), output.get()}, {});
+  // If the agent ends first, the outer shell ends all that the command has started.
+  constexpr const char* outer = R"(trap 'kill -9 0' TERM; sh -c "$0" & wait $!)";
+  const Spawned shell =
+      spawn({"/bin/sh", {"sh", "-c", outer, command}, environment_entries()},
+            {nowhere.get(), output.get(), output.get()}, {.parent_death_signal = SIGTERM});
   std::string what = "cannot be run: " + error_text(shell.error);
   if (shell.error == 0) {
     const auto has_ended = [&] {
@@ -39,7 +43,8 @@ std::optional<GpuFault> run_site_check(const std::string& command, Duration pati
       return waitid(P_PID, shell.pid, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid != 0;
     };
     const TimePoint deadline = Clock::now() + patience;
-    while (!has_ended() && Clock::now() < deadline) std::this_thread::sleep_for(5ms);
+    while (!has_ended() && !is_wanted.expired() && Clock::now() < deadline)
+      std::this_thread::sleep_for(5ms);
     const bool is_late = !has_ended();
     // Its group, while the shell is not yet reaped and so still owns that number.
     kill(-shell.pid, SIGKILL);

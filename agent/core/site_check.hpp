@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -9,7 +10,8 @@
 namespace ddprun {
 
 // Runs --health-command in a shell. Returns its objection to this node, if it fails or takes too
-// long. It blocks.
-std::optional<GpuFault> run_site_check(const std::string& command, Duration patience);
+// long. It blocks, and kills the command once `is_wanted` has expired.
+std::optional<GpuFault> run_site_check(const std::string& command, Duration patience,
+                                       const std::weak_ptr<const int>& is_wanted);
 
 }  // namespace ddprun

@@ -1,7 +1,11 @@
 #include "agent/snapshots/retention.hpp"
 
+#include <algorithm>
+#include <array>
 #include <csignal>
 #include <utility>
+
+#include "rendezvous/base/text.hpp"
 
 namespace ddprun::snapshots {
 namespace {
@@ -10,7 +14,10 @@ namespace {
 bool may_come_from_state(const Cause& cause) {
   const bool was_killed = cause.exit_code == exit_code::signal_base + SIGKILL ||
                           cause.exit_code == exit_code::signal_base + SIGTERM;
-  return !was_killed && !cause.is_hardware &&
+  const bool is_from_outside = std::ranges::any_of(
+      std::array{"OSError", "[Errno ", "Connection", "Timeout", "HTTP", "NCCL", "out of memory"},
+      [&](const char* text) { return contains(cause.summary, text); });
+  return !was_killed && !is_from_outside && !cause.is_hardware &&
          (cause.kind == CauseKind::exception || cause.kind == CauseKind::exit ||
           cause.kind == CauseKind::signal);
 }
@@ -36,7 +43,8 @@ void Retention::on_whole(const Id& id, TimePoint now) {
 void Retention::on_end(const std::optional<Cause>& cause, std::int64_t step) {
   std::optional<Failure> failure;
   if (cause && may_come_from_state(*cause)) failure = {cause->summary, step};
-  if (failure && failure == failure_) distrusted_ = resumed_from_;
+  if (failure && failure == failure_ && std::exchange(gave_way_for_, failure) != failure)
+    distrusted_ = resumed_from_;
   failure_ = std::move(failure);
 }
 

@@ -36,6 +36,7 @@ class Retention {
   TimePoint earlier_since_;
   std::optional<std::int64_t> resumed_from_;
   std::optional<Failure> failure_;
+  std::optional<Failure> gave_way_for_;  // going back is tried once for each failure
   std::optional<std::int64_t> distrusted_;
 };
 

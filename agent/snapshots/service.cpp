@@ -85,13 +85,13 @@ std::vector<std::vector<Piece>> Service::last_snapshots() const {
 
 void Service::close(const Verdict& verdict, net::Callback done) {
   const std::string& folder = node_.config.checkpoint_dir;
-  if (node_.disk && !was_used_ && assignment_ && verdict.succeeded()) {
-    node_.tell_job(fmt::format(
-        "warning: nothing was saved in {}: the program uses neither ddprun.State nor a trainer "
-        "that ddprun knows",
-        folder));
-  }
   std::vector<std::vector<Piece>> snapshots = last_snapshots();
+  if (node_.disk && snapshots.empty() && assignment_ && verdict.succeeded()) {
+    node_.tell_job(fmt::format(
+        "warning: nothing was saved in {}: {}", folder,
+        was_used_ ? "no step was committed by every rank"
+                  : "the program uses neither ddprun.State nor a trainer that ddprun knows"));
+  }
   if (!node_.disk || snapshots.empty() || node_.is_refused) {
     done();
     return;
@@ -104,7 +104,10 @@ void Service::close(const Verdict& verdict, net::Callback done) {
     if (!saved.problem.empty()) {
       node_.warn("last", "the last snapshot is not saved: " + saved.problem);
     } else if (saved.id) {
-      node_.tell_job(fmt::format("the snapshot of step {} is in {}", saved.id->step, folder));
+      const std::int64_t reached = session_ ? session_->furthest_step() : 0;
+      node_.tell_job(fmt::format(
+          "the snapshot of step {} is in {}{}", saved.id->step, folder,
+          reached > saved.id->step ? fmt::format("; training had come to step {}", reached) : ""));
     }
     abandon();
   });

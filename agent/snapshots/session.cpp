@@ -27,6 +27,7 @@ Session::Session(NodeState& node, protocol::Assignment assignment)
       place_(std::move(assignment)),
       transfers_(node.loop, node.store, [this](int rank) { return is_own(rank); }),
       slow_start_(node.loop),
+      candidate_watch_(node.loop),
       stop_timer_(node.loop),
       stop_deadline_(node.loop) {
   slow_start_.after(slow_start, [this] { explain_wait(); });
@@ -308,9 +309,12 @@ void Session::on(const Begin& begin) {
   node_.retention.on_resume(begin.resumed);
   node_.store.set_newest_whole(begin.resumed.value_or(Id{}));
   node_.store.drop_if([&](const Id& id) {
-    return id.generation < begin.generation.generation && !node_.retention.keeps(id);
+    // One that gave way stays until there is a new one, in case it was not at fault.
+    return id.generation < begin.generation.generation && !node_.retention.keeps(id) &&
+           !(begin.gave_way && id > begin.resumed);
   });
   announce(begin);
+  watch_candidate();
   if (begin.resumed) secure(*begin.resumed);
   for (const auto& [rank, unused] : ranks_) start(rank);
 }

@@ -80,6 +80,7 @@ class Session {
   void on(const Sealed& sealed);
   void on(StopAt stop);
   void on(Disband disband);
+  void watch_candidate();
   void end_stop();
   void set_stop(std::int64_t value);
   void set_schedule();
@@ -90,6 +91,8 @@ class Session {
   bool is_own(int rank) const {
     return rank >= place_.first_rank && rank < place_.first_rank + place_.workers;
   }
+  // A rank that has no whole state at the agreed step takes the next that does.
+  bool is_for_stop(std::int64_t step) const { return stop_ > 0 && step >= stop_; }
   Id id_of(std::int64_t step) const {
     return {begin_.generation.generation, step, begin_.generation.tag};
   }
@@ -122,6 +125,7 @@ class Session {
 
   std::list<net::Timer> retries_;
   net::Timer slow_start_;
+  net::Timer candidate_watch_;
   net::Timer stop_timer_;
   net::Timer stop_deadline_;
   net::Lifetime lifetime_;

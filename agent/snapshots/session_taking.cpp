@@ -35,7 +35,7 @@ void Session::set_schedule() {
 
 bool Session::takes(const Rank& rank, std::int64_t step) {
   if (is_disbanded_ || step < floor_) return false;
-  if (!candidate_ || (step == stop_ && candidate_->step < step)) candidate_ = {step};
+  if (!candidate_ || (is_for_stop(step) && candidate_->step < step)) candidate_ = {step};
   if (candidate_->step == step) return true;
   last_skipped_ = std::max(last_skipped_, step);
   // This rank has passed the candidate without taking it.
@@ -75,6 +75,7 @@ void Session::give_up(std::int64_t step, const std::string& kind, const std::str
   if (step >= floor_) backoff_ = std::min(2 * backoff_, longest_backoff);
   set_schedule();
   raise_floor(step + 1);
+  if (is_for_stop(step)) tell_leader(Disband{});
 }
 
 void Session::on(int number, Rank& rank, with_rank::Commit commit) {
@@ -142,7 +143,6 @@ void Session::on(Floor floor) {
   floor_ = std::max(floor_, floor.step);
   if (candidate_ && candidate_->step < floor_) candidate_.reset();
   node_.store.drop_if([&](const Id& id) { return id > id_of(base_) && id < id_of(floor.step); });
-  if (stop_ > 0 && floor.step > stop_) end_stop();
   // Others may wait with a step that was left out here.
   if (!candidate_) raise_floor(last_skipped_ + 1);
 }
@@ -165,7 +165,20 @@ void Session::on(const Safe& safe) {
       tell_leader(Saved{id, !problem.empty()});
     }));
   }
-  if (stop_ > 0 && safe.step >= stop_) end_stop();
+  if (is_for_stop(safe.step)) end_stop();
+}
+
+void Session::watch_candidate() {
+  constexpr Duration patience = 5min;
+  candidate_watch_.after(patience, [this, step = candidate_.value_or(Candidate{}).step] {
+    if (candidate_ && candidate_->step == step && furthest_step() > step + 1) {
+      node_.warn("stuck",
+                 fmt::format("the snapshot of step {} is still not whole, and holds up later "
+                             "ones; every rank must commit every step",
+                             step));
+    }
+    watch_candidate();
+  });
 }
 
 // On a shared disk, one node's reading of all indexes is enough.

@@ -1,9 +1,11 @@
 """Whether and where a job restarts: by the kind of its error, and by the site's own check."""
 
+import signal
+
 import pytest
 
 from harness.attempts import WORKER, one_each
-from harness.processes import Job, free_port
+from harness.processes import Job, free_port, wait_until
 
 
 @pytest.mark.parametrize(
@@ -47,3 +49,12 @@ def test_a_veto_with_no_spare_ends_the_job_and_leaves_nothing(ddprun):
     )
     assert "--health-command exited with code 127" in node.verdict and "not found" in node.verdict
     assert not (ddprun.directory / "ran").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_health_command_does_not_outlive_the_job(ddprun, number):
+    node = ddprun.start("--health-command", "sleep 600 & touch began; wait", "true")
+    wait_until((ddprun.directory / "began").exists, "the command")
+    node.signal(number)
+    node.wait()
+    wait_until(lambda: not ddprun.survivors(), "its children to end")

@@ -69,12 +69,31 @@ def test_kills_change_nothing(ddprun, words):
 @full
 @pytest.mark.usefixtures("long_run")
 @pytest.mark.parametrize("words", ["--loader lasting", "--loader generator", "--kind accumulating"])
-def test_stops_at_the_first_step_and_at_an_epochs_end_lose_nothing(ddprun, words):
+def test_stops_within_an_epoch_and_at_its_end_lose_nothing(ddprun, words):
     unbroken = ddprun.run("--nproc-per-node", 3, PROGRAM, *words.split())
-    runs = [stopped_at(ddprun, step, *words.split()) for step in (1, 11, 13, 21)]
+    runs = [stopped_at(ddprun, step, *words.split()) for step in (2, 11, 14, 20)]
     runs.append(ddprun.run(*SAVING, "--nproc-per-node", 3, PROGRAM, *words.split()))
     assert steps_of(*runs) == steps_of(unbroken)
     assert len(lines(*runs, key="step")) == len(steps_of(unbroken))
+
+
+@pytest.mark.parametrize(
+    ("shape", "faults"),
+    [
+        ("validation", [4, 7]),
+        pytest.param("plain", [1, 5, 11], marks=full),
+        pytest.param("accumulation", [3, 8], marks=full),
+        pytest.param("break", [2, 3], marks=full),
+        pytest.param("lasting break", [2, 5], marks=full),
+        pytest.param("lasting epochs", [1, 2], marks=full),
+    ],
+)
+def test_ordinary_loops_resume_exactly(ddprun, shape, faults):
+    program = [WORKERS / "script_shapes.py", shape]
+    unbroken = ddprun.run(*program)
+    node = ddprun.run("--max-restarts", 3, "--preload", "off", *program, *faults)
+    assert node.stderr.count("resuming at step") == len(faults) and "warning" not in node.stderr
+    assert list(dict.fromkeys(node.stdout.splitlines())) == unbroken.stdout.splitlines()
 
 
 OPEN = """import sys, torch, torch.distributed.checkpoint as dcp

@@ -229,6 +229,9 @@ def test_a_folder_that_cannot_be_written_ends_the_job_at_once(ddprun):
 
 def test_a_program_that_saves_nothing_is_told_so(ddprun):
     assert "nothing was saved in saved" in ddprun.run(*SAVING, "true").stderr
+    text = "import os, ddprun\nstate = ddprun.State()\nos.environ['RANK'] == '0' and state.commit()"
+    node = ddprun.run(*SAVING, "--nproc-per-node", 2, ddprun.script("a.py", text))
+    assert "no step was committed by every rank" in node.stderr
 
 
 def test_a_full_disk_leaves_the_last_snapshot_whole(ddprun, alone):

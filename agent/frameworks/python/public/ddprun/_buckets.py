@@ -49,7 +49,8 @@ class BucketOrder:
         original = self._original = getattr(_ddp_class(), "_pre_forward", None)
 
         def pre_forward(ddp: Any, *inputs: Any, **options: Any) -> Any:
-            if torch.is_grad_enabled() and id(ddp) not in seen:
+            is_trained = any(each.requires_grad for each in ddp.module.parameters())
+            if torch.is_grad_enabled() and is_trained and id(ddp) not in seen:
                 seen.add(id(ddp))
                 self._rehearse(ddp)
             return original(ddp, *inputs, **options)  # type: ignore[misc]

@@ -66,6 +66,10 @@ class Pass:
         self.count = self.check = 0
         self._batches = iter(self.loader)
 
+    def lasting_generators(self) -> dict[int, bytes]:
+        """Those of loader processes that go on into the next pass."""
+        return {}
+
     def end(self) -> None:
         """Lets its processes go."""
         self._batches = iter(())
@@ -132,6 +136,10 @@ class _Indices:
                     return
 
 
+def is_twin(loader: Any) -> bool:
+    return any(isinstance(each, _Indices) for each in (loader.sampler, loader.batch_sampler))
+
+
 class _InLoaderProcess:
     """Sends a loader process's generators along with each batch, and sets them when it starts."""
 
@@ -179,6 +187,7 @@ class IndexedPass(Pass):
             vars(self._twin)["generator"] = sys.modules["torch"].Generator()
         self._at_start, self._at_round = dict(self._now), dict(self._now)
         self.count = self._indices.skipped = skipped
+        self.check = 0
         self._batches = iter(self._twin)
 
     def _drain(self) -> None:
@@ -187,6 +196,9 @@ class IndexedPass(Pass):
         while next(self, _END) is not _END:
             pass
         self._indices.is_cut = False
+
+    def lasting_generators(self) -> dict[int, bytes]:
+        return dict(self._now) if self._lasts else {}
 
     def _make_twin(self) -> None:
         """The user's loader stays as it is."""

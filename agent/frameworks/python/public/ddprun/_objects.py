@@ -5,8 +5,12 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from . import _generators
 from ._layout import Layout, is_sharded, is_tensor
 from ._restoring import Misfit
+
+# Beyond this, the optimiser steps out of sight, as in a CUDA graph.
+_LONGEST_ACCUMULATION = 256
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
@@ -82,7 +86,11 @@ def check_model(name: str, module: Any, live: dict[str, Any], stored: dict[str, 
 
 class Objects:
     def __init__(self, given: dict[str, Any]) -> None:
-        self._given = {name: _unwrapped(each) for name, each in given.items()}
+        self._generators = sorted(name for name in given if _generators.is_generator(given[name]))
+        _generators.given[:] = [given[name] for name in self._generators]
+        self._given = {
+            name: _unwrapped(each) for name, each in given.items() if name not in self._generators
+        }
         self._views = {name: _local_view(each) for name, each in self._given.items()}
         self.modules = [each for each in self._given.values() if _is_a(each, "torch.nn", "Module")]
         self._optimizers = [
@@ -90,19 +98,21 @@ class Objects:
             for view in self._views.values()
             if isinstance(view, _LocalOptimizer) or _is_a(view, "torch.optim", "Optimizer")
         ]
-        self.has_stepped = False
-        for each in self._optimizers:
+        self._stepping: set[str] = set()  # the optimisers that have stepped since the last commit
+        self._stepped: set[str] = set()  # and those in the step that it ended
+        self._since_step = 0  # commits in which no optimiser was seen to step
+        for name, each in self._given.items():
             # Some libraries' wrappers derive from Optimizer without being one.
-            inner = getattr(each, "optimizer", each)
-            if hasattr(inner, "_optimizer_step_post_hooks"):
-                inner.register_step_post_hook(self._note_step)
+            inner = getattr(each, "optimizer", None) or getattr(each, "optim", each)
+            if _groups_of(each) and hasattr(inner, "_optimizer_step_post_hooks"):
+                inner.register_step_post_hook(lambda *_, name=name: self._stepping.add(name))
 
-    def _note_step(self, *_: object) -> None:
-        self.has_stepped = True
+    def end_step(self) -> None:
+        self._stepped, self._stepping = self._stepping, set()
+        self._since_step = 0 if self._stepped else self._since_step + 1
 
-    def _parameters(self) -> list[Any]:
-        groups = [group for each in self._given.values() for group in _groups_of(each)]
-        return [each for group in groups for each in group["params"]]
+    def _parameters(self, name: str) -> list[Any]:
+        return [each for group in _groups_of(self._given[name]) for each in group["params"]]
 
     def tree(self) -> dict[str, Any]:
         return {name: each.state_dict() for name, each in self._views.items()}
@@ -112,15 +122,22 @@ class Objects:
         return {
             name: f"{name} ({type(each).__name__})" if _groups_of(each) else name
             for name, each in self._given.items()
-        }
+        } | {name: f"{name} (a generator)" for name in self._generators}
 
     def lay_out(self, own: dict[str, Any]) -> Layout | None:
-        """Between an optimiser's steps, gradients are state too."""
-        parameters = [] if self.has_stepped else self._parameters()
-        # FSDP may hold them out of sight.
-        if any(map(is_sharded, parameters)) or (parameters and self._has_local(_LocalTensors)):
+        """None in the midst of an accumulation: FSDP hides its sums, and scripts count batches.
+
+        An optimiser that steps more rarely than another has its gradients saved.
+        """
+        stepped = self._stepped | self._stepping
+        waiting = {name: self._parameters(name) for name in self._given.keys() - stepped}
+        parameters = [each for group in waiting.values() for each in group]
+        is_hidden = any(map(is_sharded, parameters)) or self._has_local(_LocalTensors)
+        is_accumulating = not stepped and self._since_step <= _LONGEST_ACCUMULATION
+        if parameters and (is_hidden or (is_accumulating and _has_gradients(parameters))):
             return None
-        own |= {"kinds": self._kinds(), "gradients": tuple(each.grad for each in parameters)}
+        gradients = {name: tuple(each.grad for each in waiting[name]) for name in sorted(waiting)}
+        own |= {"kinds": self._kinds(), "gradients": tuple(gradients.items())}
         return Layout(self.tree() | {"ddprun": own}, self.modules, self._optimizers)
 
     def _has_local(self, *kinds: type) -> bool:
@@ -140,8 +157,9 @@ class Objects:
                 raise Misfit(f"its {name} has other groups of parameters")
         for name, each in self._views.items():
             each.load_state_dict(stored[name])
-        for each, gradient in zip(self._parameters(), stored["ddprun"]["gradients"]):
-            each.grad = None if gradient is None else gradient.to(each.device)
+        for name, gradients in stored["ddprun"]["gradients"]:
+            for each, gradient in zip(self._parameters(name), gradients):
+                each.grad = None if gradient is None else gradient.to(each.device)
 
 
 def _groups_of(value: Any) -> list[dict[str, Any]]:
@@ -150,3 +168,7 @@ def _groups_of(value: Any) -> list[dict[str, Any]]:
 
 def _sizes(optimizer_state: dict[str, Any]) -> list[int]:
     return [len(group["params"]) for group in optimizer_state.get("param_groups", [])]
+
+
+def _has_gradients(parameters: list[Any]) -> bool:
+    return any(each.grad is not None for each in parameters)

@@ -30,33 +30,26 @@ class Position:
         self._before = _generators.capture()  # as the pass before it ended
         self._pending: dict[str, Any] | None = None
 
-    def save(self) -> dict[str, Any]:
-        """With the random generators."""
+    def save(self, from_first_batch: bool = False) -> dict[str, Any]:
+        """With the random generators. A pass that has given out nothing counts only if asked."""
         if self._pending and "pass" in self._pending:
             return self._pending
         saved: dict[str, Any] = {"generators": _generators.capture(), "ranks": _world()[1]}
-        if self._is_open and self._pass and self._pass.count:
+        if self._is_open and self._pass and (self._pass.count or from_first_batch):
             saved |= {"pass": self._pass.save(), "start": self._start, "before": self._before}
         if self._pass:
             saved["loader_generators"] = _generators_of(self._pass.loader)
+            saved["lasting"] = self._pass.lasting_generators()
         return (self._pending or {}) | saved
 
     def load(self, saved: dict[str, Any]) -> None:
-        """The loader's part takes effect in the next `batches`."""
+        """The loader's part takes effect in the next `open`."""
         self._pending = saved if saved.keys() & {"pass", "loader_generators"} else None
         # A new rank keeps its own, or two ranks would draw alike.
         if _world()[0] < saved["ranks"]:
             # The program may draw the epoch's order before it comes to `batches`.
             _generators.restore(saved.get("before", saved["generators"]))
         self._before = _generators.capture()
-
-    def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
-        """What is left of the pass."""
-        current = self.open(loader)
-        try:
-            yield from current
-        finally:
-            self.close()
 
     def open(self, loader: Iterable[Any]) -> _loaders.Pass:
         """Like `iter(loader)`, it draws seeds at once. The pass stays open until `close`."""
@@ -67,7 +60,9 @@ class Position:
             self._take_up(current, saved)
         else:
             _set_generators(loader, saved.get("loader_generators", []))
-            self._begin(current)
+            self._begin(
+                current, saved.get("lasting") if saved.get("ranks") == _world()[1] else None
+            )
         self._is_open = True
         return current
 
@@ -88,9 +83,23 @@ class Position:
         parts = _loaders.parts_of(loader)[1:]
         return [each for each in self._objects if any(each is part for part in parts)]
 
-    def _begin(self, current: _loaders.Pass) -> None:
+    def _begin(self, current: _loaders.Pass, lasting: dict[int, bytes] | None = None) -> None:
         self._note_start(current.loader)
-        current.begin()
+        if lasting and isinstance(current, _loaders.IndexedPass):
+            current.begin(0, lasting, draws_seed=False)
+        else:
+            current.begin()
+
+    def has_drawn_otherwise(self) -> bool:
+        """Whether the program drew other numbers than before, on its way to the saved pass."""
+        if (
+            not self._pending
+            or "pass" not in self._pending
+            or self._pending["ranks"] != _world()[1]
+        ):
+            return False
+        now, known = _generators.capture(), (self._before, self._pending["start"]["generators"])
+        return not any(_generators.are_alike(now, each) for each in known)
 
     def _take_up(self, current: _loaders.Pass, saved: dict[str, Any]) -> None:
         loader, start, (rank, ranks) = current.loader, saved["start"], _world()

@@ -38,6 +38,7 @@ class Snapshots:
         self._costs: collections.deque[float] = collections.deque(maxlen=3)
         self._mark = (self.step or 0, time.perf_counter())  # from which steps are timed
         self._has_committed = False
+        self._is_owed = False
 
     def restore(self, live: object) -> Any:
         """The stored tree. `live` is the same tree as the program has it now."""
@@ -63,20 +64,25 @@ class Snapshots:
         raise RuntimeError(f"cannot resume from the snapshot of step {self.step}: {why}")
 
     def commit(self, step: int, lay_out: Callable[[], Layout | None]) -> None:
-        """Takes a snapshot if one is due. `lay_out` gives None if this step has no whole state."""
+        """Takes a snapshot if one is due. If `lay_out` gives None, the next step is tried."""
         page = self._page
         page[STEP] = step
         while page[STOP] == HOLD:
             time.sleep(0.001)
         is_last = 0 < page[STOP] <= step
-        if is_last or (page[STOP] == 0 and (step - page[BASE]) % page[INTERVAL] == 0):
+        self._is_owed |= is_last or (page[STOP] == 0 and (step - page[BASE]) % page[INTERVAL] == 0)
+        if self._is_owed and (is_last or page[STOP] == 0):
             self._take(step, lay_out, is_last)
         elif not self._has_committed:
             # A first step is slower than the rest.
             self._mark = (step, time.perf_counter())
         self._has_committed = True
-        if is_last:
+        if is_last and not self._is_owed:
             self._wait_for_release()
+
+    def pass_over(self, step: int) -> None:
+        """That step has no state to resume from, so its snapshot is left to the next."""
+        self.commit(step, lambda: None)
 
     def close(self) -> None:
         """No step will follow, so a stop need not wait for one."""
@@ -93,6 +99,7 @@ class Snapshots:
     def _take(self, step: int, lay_out: Callable[[], Layout | None], is_last: bool) -> None:
         if self._finishing:
             if self._finishing.is_alive() and not is_last:
+                self._is_owed = False
                 return
             self._finishing.join()
         began = time.perf_counter()
@@ -101,6 +108,7 @@ class Snapshots:
         cost = time.perf_counter() - began
         if layout is None:
             return
+        self._is_owed = False
         buffers = [each for each, _ in self._link.borrow("reserve", step=step, sizes=layout.sizes)]
         if not buffers:
             return

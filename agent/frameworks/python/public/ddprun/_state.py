@@ -6,6 +6,8 @@ import os
 import weakref
 from collections.abc import Generator, Iterable, Iterator
 
+from ._generators import is_generator
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, TypeVar
@@ -16,23 +18,25 @@ if TYPE_CHECKING:
 
 
 class State:
-    """Training state that outlasts failures: these objects, and the random generators.
+    """Training state that outlasts failures: these objects, and the global random generators.
 
-    Each object needs `state_dict` and `load_state_dict`. They are restored here and now, if the
-    job has a snapshot. Every rank creates one State.
+    Each is a generator, or has `state_dict` and `load_state_dict`. They are restored here and now,
+    if the job has a snapshot. Every rank creates one State.
     """
 
     def __init__(self, **objects: Any) -> None:
         for name, each in objects.items():
             if name == "ddprun":
                 raise ValueError("ddprun.State keeps that name for itself; choose another")
-            if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
+            has_state = hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
+            if not has_state and not is_generator(each):
                 raise TypeError(
                     f"ddprun.State cannot save {name}: {type(each).__name__} lacks state_dict or "
                     "load_state_dict; put it in an object that has both"
                 )
         self.step = 0  # commits so far
         self.epoch = 0  # passes of `batches` that have ended
+        self.batch = 0  # the latest batch's place in its epoch, from 0
         self._pass: weakref.ref[Generator[Any, None, None]] | None = None
         self._tracking: Tracking | None = None
         if address := os.environ.get("DDPRUN_SNAPSHOT_SOCKET"):
@@ -50,9 +54,13 @@ class State:
         return batches
 
     def _each_of(self, loader: Iterable[Batch]) -> Generator[Batch, None, None]:
+        tracking = self._tracking
+        numbered = tracking.batches(loader, lambda: self.epoch) if tracking else enumerate(loader)
         try:
-            yield from self._tracking.position.batches(loader) if self._tracking else iter(loader)
+            for self.batch, batch in numbered:  # noqa: B020
+                yield batch
         finally:
+            del numbered
             self.epoch += 1
 
     def commit(self) -> None:

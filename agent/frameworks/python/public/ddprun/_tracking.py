@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 from ._buckets import BucketOrder
+from ._lasting import LastingLoaders
 from ._layout import Layout
 from ._objects import Objects
 from ._position import Position
 from ._restoring import Misfit
-from ._snapshots import Snapshots
+from ._snapshots import Snapshots, say
 
 
 class _Opaque:
@@ -23,8 +27,8 @@ class Tracking:
     def __init__(self, address: str, given: dict[str, Any]) -> None:
         self._snapshots = snapshots = Snapshots(address)
         self._objects = Objects(given)
-        self.position = Position(given.values())
-        self.step, self.epoch, order = 0, 0, None
+        self._position = Position(given.values())
+        self.step, self.epoch, order, started = 0, 0, None, 0
         if snapshots.step is not None:
             live = self._objects.tree()
             stored = snapshots.restore(live)
@@ -37,15 +41,58 @@ class Tracking:
                 snapshots.refuse(str(error))
             own = stored["ddprun"]
             self.step, self.epoch = own["step"], own["epoch"]
-            position, order = own["position"].value
-            self.position.load(position)
+            position, order, started = own["position"].value
+            self._position.load(position)
         self._buckets = BucketOrder(self._objects.modules, order)
+        self._lasting = LastingLoaders(started)
+        self._fetcher: int | None = None  # the thread that is in `batches`
+        self._waiting: int | None = None  # a committed step that waits for the next batch
 
     def commit(self, step: int, epoch: int) -> None:
-        def lay_out() -> Layout | None:
-            position = _Opaque((self.position.save(), self._buckets.order))
-            return self._objects.lay_out({"step": step, "epoch": epoch, "position": position})
+        """Inside `batches`, the snapshot waits until the program asks for another batch.
 
+        By then it has run what follows its commit, such as an evaluation or a `break`. A resumed
+        loop also has a batch left, so what follows the loop finds its variables set.
+        """
+        is_in_step = self._fetcher == threading.get_ident()
+        if self._waiting is not None:
+            self._snapshots.pass_over(self._waiting)
         self._buckets.settle()
-        self._snapshots.commit(step, lay_out)
-        self._objects.has_stepped = False
+        self._objects.end_step()
+        self._waiting = step
+        if not is_in_step:
+            self._offer(epoch)
+
+    def _offer(self, epoch: int) -> None:
+        step, self._waiting = self._waiting, None
+
+        def lay_out() -> Layout | None:
+            position = self._position.save(from_first_batch=True)
+            hidden = _Opaque((position, self._buckets.order, self._lasting.started))
+            return self._objects.lay_out({"step": step, "epoch": epoch, "position": hidden})
+
+        if step is not None:
+            self._snapshots.commit(step, lay_out)
+
+    def batches(self, loader: Iterable[Any], epoch: Callable[[], int]) -> Iterator[tuple[int, Any]]:
+        """Each with its place in the epoch."""
+        if self._position.has_drawn_otherwise():
+            say(
+                "warning: the lines above state.batches drew other random numbers than before the "
+                "resume; seed them by the epoch"
+            )
+        current, length = self._position.open(loader), None
+        if isinstance(loader, Sized):
+            # A DataLoader has __len__ even if its data set does not.
+            with contextlib.suppress(TypeError, NotImplementedError):
+                length = len(loader)
+        try:
+            self._offer(epoch())
+            for batch in current:
+                self._fetcher = threading.get_ident()
+                yield current.count - 1, batch
+                if current.count != length:
+                    self._offer(epoch())
+        finally:
+            self._fetcher = None
+            self._position.close()
