@@ -444,6 +444,16 @@ def _reach_children(spawn: "ModuleType", dump_file: str, given: "dict[str, str]"
         children.install(spawn, dump_file, given)
 
 
+def _save_trainer(name: str, method: str, adapter: str) -> None:
+    def adapt(module: "ModuleType") -> None:
+        with Harmless():
+            from . import trainers
+
+            trainers.install(module, method, adapter)
+
+    after_import(name, adapt)
+
+
 def _insist_on_gpu(given: "dict[str, str]") -> None:
     with Harmless():
         from . import lost_gpu
@@ -508,6 +518,10 @@ def install() -> None:
     after_import("multiprocessing.spawn", lambda spawn: _reach_children(spawn, dump_file, given))
     if "DDPRUN_GPU_INDEX" in given:
         after_import("torch", lambda _: _insist_on_gpu(given))
+    if "DDPRUN_SAVES_TRAINERS" in given:
+        _save_trainer("transformers.trainer", "train", "_transformers")
+        _save_trainer("lightning.pytorch.trainer.trainer", "fit", "_lightning")
+        _save_trainer("pytorch_lightning.trainer.trainer", "fit", "_lightning")
     if given.get("GROUP_WORLD_SIZE", "1") != "1":
         after_import("torch", hook.tell_software)
     if _hides_handlers():

@@ -1,0 +1,334 @@
+"""usage: trainer_snapshots.py lightning.pytorch|pytorch_lightning|transformers [OPTION...]
+
+Trains as a trainer's users would, and prints each batch's samples and at last a digest of the
+weights. Shuffling, augmentation in loader processes, dropout and batch normalisation all make a
+wrong resume show. --with names what else to use, and --set gives the trainer an argument.
+
+Only the faults know of ddprun. With --kill-after STEP..., each attempt takes a snapshot at one of
+those steps and at no other, and then a rank is killed. At --stop-at STEP, ranks wait for a stop.
+"""
+
+import argparse
+import ast
+import gc
+import hashlib
+import importlib
+import json
+import os
+import random
+import signal
+import sys
+import time
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils import data
+
+parser = argparse.ArgumentParser()
+parser.add_argument("library")
+parser.add_argument("--with", dest="features", nargs="*", default=[])
+parser.add_argument("--set", nargs="*", default=[])
+parser.add_argument("--width", type=int, default=33)
+parser.add_argument("--kill-after", type=int, nargs="*", default=[])
+parser.add_argument("--stop-at", type=int)
+parser.add_argument("--pause", type=float, default=0)
+parser.add_argument("--resume")
+options = parser.parse_args()
+uses = set(options.features).__contains__
+settings = {key: ast.literal_eval(value) for key, value in (s.split("=") for s in options.set)}
+rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+attempt = int(os.environ.get("DDPRUN_ATTEMPT", 0))
+SAMPLES = 84
+STEP, BASE, INTERVAL, STOP = range(4)
+
+
+def report(**fields):
+    os.write(1, (json.dumps({"RANK": rank, **fields}) + "\n").encode())
+
+
+def digest(model):
+    tensors = model.state_dict().values()
+    return hashlib.sha256(b"".join(each.numpy().tobytes() for each in tensors)).hexdigest()[:16]
+
+
+def plan_faults():
+    """Left to itself, the agent would choose the steps of snapshots by their cost."""
+    from ddprun._snapshots import Snapshots
+
+    commit, last = Snapshots.commit, [*options.kill_after, None][min(attempt, len(options.kill_after))]
+
+    def commit_and_fail(snapshots, step, lay_out):
+        page = snapshots._page
+        if step == options.stop_at:
+            page[STEP] = step
+            report(waiting=step)
+            while page[STOP] <= 0:
+                time.sleep(0.01)
+        if options.kill_after:
+            page[INTERVAL] = 1 if step == last else 1 << 40
+        commit(snapshots, step, lay_out)
+        if step == last:
+            while page[BASE] != step:
+                time.sleep(0.01)
+            if rank == attempt % ranks:
+                os.kill(os.getpid(), signal.SIGKILL)
+            signal.pause()
+
+    Snapshots.commit = commit_and_fail
+
+
+def sample(index, has_noise=True):
+    noise = torch.randn(8) + random.random() + float(np.random.rand()) if has_noise else 0
+    inputs = torch.arange(8).add(index).sin() + 0.1 * noise
+    return {"indices": index, "inputs": inputs, "labels": torch.tensor([index % 3 - 1.0])}
+
+
+class Indexed(data.Dataset):
+    def __init__(self, length=SAMPLES, has_noise=True):
+        self.length, self.has_noise = length, has_noise
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return sample(index, self.has_noise)
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        shuffler = random.SystemRandom() if uses("unseeded") else random
+        return map(sample, shuffler.sample(range(SAMPLES), 24))
+
+
+def training_set():
+    return Stream() if uses("stream") else Indexed()
+
+
+WORKERS = 0 if uses("no-processes") else 1 if uses("stream") else 2
+
+
+class Network(nn.Sequential):
+    def __init__(self):
+        width = options.width
+        super().__init__(
+            nn.Linear(8, width), nn.BatchNorm1d(width), nn.Dropout(0.2), nn.Linear(width, 1)
+        )
+
+    def loss(self, indices, inputs, labels):
+        loss = nn.functional.mse_loss(self(inputs).float(), labels)
+        if self.training:
+            time.sleep(options.pause)
+            report(samples=indices.tolist(), loss=loss.item())
+        return loss
+
+
+def make_optimizer(model):
+    return (torch.optim.SGD if uses("sgd") else torch.optim.AdamW)(model.parameters(), lr=0.01)
+
+
+def lightning():
+    import torchmetrics
+
+    pl = importlib.import_module(options.library)
+
+    class Counter(pl.Callback):
+        epochs = steps = 0
+
+        def on_train_epoch_start(self, *_):
+            self.epochs += 1
+
+        def on_before_optimizer_step(self, *_):
+            self.steps += 1
+
+        def state_dict(self):
+            return {"epochs": self.epochs, "steps": self.steps}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network, self.mean = Network(), torchmetrics.MeanMetric()
+            self.automatic_optimization = not uses("manual")
+            self.lr = 0.01
+
+        def on_train_start(self):
+            torch.rand(rank + 1)
+            report(began=self.global_step)
+
+        def on_train_epoch_start(self):
+            self.weight = 1 + self.current_epoch
+
+        def training_step(self, batch, index):
+            batches = batch if uses("two-loaders") else [batch]
+            joined = {key: torch.cat([each[key] for each in batches]) for key in batches[0]}
+            loss = self.weight * self.network.loss(**joined)
+            self.mean(loss.detach())
+            self.log("mean", self.mean, on_step=False, on_epoch=True)
+            self.log("loss", loss, on_epoch=True, sync_dist=True, batch_size=4)
+            if uses("manual"):
+                self.manual_backward(loss)
+                for period, optimizer in enumerate(self.optimizers(), 1):
+                    if index % period == period - 1:
+                        optimizer.step()
+                        optimizer.zero_grad()
+            return loss
+
+        def validation_step(self, batch):
+            self.log("checked", self.network.loss(**batch), sync_dist=True, batch_size=4)
+
+        def on_train_epoch_end(self):
+            metrics = {key: each.item() for key, each in self.trainer.callback_metrics.items()}
+            report(epoch=self.current_epoch, metrics=metrics)
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["token"] = torch.rand(1)
+            if uses("collective"):
+                checkpoint["tokens"] = self.all_gather(checkpoint["token"])
+
+        def configure_optimizers(self):
+            if uses("manual"):
+                return [make_optimizer(self.network[0]), make_optimizer(self.network[3])]
+            optimizer, schedules = make_optimizer(self), torch.optim.lr_scheduler
+            plateau = schedules.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+            return [optimizer], [
+                {"scheduler": schedules.ExponentialLR(optimizer, 0.97), "interval": "step"},
+                {"scheduler": schedules.ExponentialLR(optimizer, 0.8), "interval": "epoch"},
+                {"scheduler": plateau, "monitor": "checked"},
+            ]
+
+        def train_dataloader(self):
+            samples = training_set()
+            if uses("split"):
+                samples = data.random_split(samples, [SAMPLES - 12, 12])[0]
+            lasts, shuffles = uses("lasting"), not uses("stream")
+            loader = data.DataLoader(
+                samples, 4, shuffle=shuffles, num_workers=WORKERS, persistent_workers=lasts
+            )
+            if uses("two-loaders"):
+                return [loader, data.DataLoader(Indexed(18), 2, shuffle=True)]
+            return loader
+
+        def val_dataloader(self):
+            lasts = uses("lasting")
+            samples = Indexed(12, has_noise=False)
+            return data.DataLoader(samples, 4, num_workers=int(lasts), persistent_workers=lasts)
+
+    def make_trainer(*callbacks):
+        arguments = {
+            "accelerator": "cpu",
+            "devices": int(os.environ["LOCAL_WORLD_SIZE"]),
+            "num_nodes": int(os.environ["GROUP_WORLD_SIZE"]),
+            "strategy": "ddp",
+            "max_epochs": 3,
+            "logger": False,
+            "enable_checkpointing": False,
+            "enable_progress_bar": uses("progress-bar"),
+            "enable_model_summary": False,
+        }
+        if uses("own-strategy"):
+            arguments["strategy"] = type("Sharding", (pl.strategies.DDPStrategy,), {})()
+        if uses("scaler"):
+            scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+            arguments["plugins"] = [pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)]
+        return pl.Trainer(callbacks=list(callbacks), **arguments | settings)
+
+    if uses("other-release"):
+        loop = importlib.import_module(f"{options.library}.loops.fit_loop")._FitLoop
+        del loop._should_reload_train_dl
+        loop._should_reload_train_dl = property(
+            lambda self: self.renamed if "ddprun" in sys._getframe(1).f_globals["__name__"] else 0
+        )
+    pl.seed_everything(0, workers=uses("seeded-workers"))
+    model, counter = Module(), Counter()
+    callbacks = [counter]
+    if uses("early-stopping"):
+        callbacks.append(pl.callbacks.EarlyStopping("checked", min_delta=100, patience=2))
+    if uses("averaging"):
+        callbacks.append(pl.callbacks.WeightAveraging())
+    trainer = make_trainer(*callbacks)
+    if uses("tuner"):
+        pl.tuner.Tuner(trainer).lr_find(model, num_training=3, update_attr=False)
+    if not uses("second-only"):
+        trainer.fit(model, ckpt_path=options.resume)
+    if uses("second") or uses("second-only"):
+        make_trainer().fit(model)
+        make_trainer().fit(model)
+    if uses("own-checkpoint"):
+        trainer.save_checkpoint("own")
+    scale = trainer.precision_plugin.state_dict()
+    report(ended=trainer.global_step, digest=digest(model), more=[counter.state_dict(), scale])
+
+
+def transformers():
+    import transformers as hf
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = Network()
+
+        def forward(self, indices, inputs, labels):
+            return {"loss": self.network.loss(indices, inputs, labels)}
+
+    class Announcer(hf.TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            torch.rand(rank + 1)
+            report(began=state.global_step)
+
+    arguments = {
+        "output_dir": "out",
+        "use_cpu": True,
+        "num_train_epochs": 3,
+        "per_device_train_batch_size": 4,
+        "learning_rate": 0.01,
+        "optim": "sgd" if uses("sgd") else "adamw_torch",
+        "dataloader_num_workers": WORKERS,
+        "dataloader_persistent_workers": uses("lasting"),
+        "ddp_find_unused_parameters": False,
+        "eval_strategy": "epoch",
+        "save_strategy": "no",
+        "logging_steps": 3,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    callbacks = [Announcer()]
+    if uses("early-stopping"):
+        callbacks.append(hf.EarlyStoppingCallback(2, 100))
+        arguments["metric_for_best_model"] = "loss"
+    if uses("other-release"):
+        run_epoch = hf.Trainer._run_epoch
+        hf.Trainer._run_epoch = lambda self, **renamed: run_epoch(self, **renamed)
+    hf.set_seed(0)
+    model = Model()
+    trainer = hf.Trainer(
+        model,
+        hf.TrainingArguments(**arguments | settings),
+        train_dataset=training_set(),
+        eval_dataset=Indexed(12, has_noise=False),
+        callbacks=callbacks,
+    )
+    trainer.remove_callback(hf.PrinterCallback)
+    if uses("scaler"):
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+    if not uses("second-only"):
+        trainer.train(options.resume)
+    if uses("second") or uses("second-only"):
+        trainer.train()
+        trainer.train()
+    logged = [
+        {key: value for key, value in each.items() if "loss" in key or key in ("step", "epoch")}
+        for each in trainer.state.log_history
+    ]
+    scale = trainer.accelerator.scaler and trainer.accelerator.scaler.state_dict()
+    rate = trainer.optimizer.param_groups[0]["lr"]
+    report(ended=trainer.state.global_step, digest=digest(model), more=[logged, scale, rate])
+
+
+if options.kill_after or options.stop_at:
+    plan_faults()
+gc.disable()  # Collecting takes a good part of these libraries' import.
+transformers() if options.library == "transformers" else lightning()
+torch.distributed.is_initialized() and torch.distributed.destroy_process_group()
