@@ -97,10 +97,10 @@ class Adapter:
             self._run.check_optimizers(self._trainer.optimizers)
             original()
 
-    def _register_signal(self, original: Method, number: int, handler: Any) -> None:
+    def _register_signal(self, original: Method, signum: int, handlers: Any) -> None:
         """Lightning's handler would end the fit before the agreed step."""
-        if not (number == signal.SIGTERM and _sigterm.is_deferred):
-            original(number, handler)
+        if not (signum == signal.SIGTERM and _sigterm.is_deferred):
+            original(signum, handlers)
 
     def _run_loop(self, original: Method) -> None:
         if self._stored:
@@ -160,12 +160,12 @@ class Adapter:
                 self._consumed = list(getattr(self._loop._combined_loader._iterator, "_consumed", ()))
         return original()
 
-    def _begin_epoch(self, original: Method, fetcher: Any) -> None:
-        original(fetcher)
+    def _begin_epoch(self, original: Method, data_fetcher: Any) -> None:
+        original(data_fetcher)
         if stored := self._stored:
             with self._run.restoring():
                 self._restore_again(stored["checkpoint"], stored["ddprun"])
-                self._move_on(fetcher, stored["ddprun"])
+                self._move_on(data_fetcher, stored["ddprun"])
                 self._run.finish_restoring(stored, self._trainer.strategy.model)
         self._run.watch(self._trainer.strategy.model)
 
@@ -222,8 +222,8 @@ class Adapter:
     def _validation_loaders(self) -> list[Any]:
         return list(getattr(self._epoch.val_loop._combined_loader, "flattened", ()))
 
-    def _end_batch(self, original: Method, *arguments: Any) -> None:
-        original(*arguments)
+    def _end_batch(self, original: Method, *arguments: Any, **options: Any) -> None:
+        original(*arguments, **options)
         has_stepped = False
         with self._run.guard():
             step = self._trainer.global_step

@@ -19,6 +19,7 @@ class Patches(contextlib.ExitStack):
         self, kind: type, is_target: Callable[[Any], bool], name: str, around: Callable[..., Any]
     ) -> None:
         original = _attribute(kind, name)
+        _check_fit(kind, name, around)
 
         def wrapper(each: Any, *arguments: Any, **options: Any) -> Any:
             method = original.__get__(each, type(each))
@@ -49,3 +50,12 @@ def _attribute(kind: type, name: str) -> Any:
     if not hasattr(kind, name):
         raise AttributeError(f"{kind.__name__} has no {name}")
     return inspect.getattr_static(kind, name)
+
+
+def _check_fit(kind: type, name: str, around: Callable[..., Any]) -> None:
+    """Another release's method may take other arguments, and must then be left as it is."""
+    ours = list(inspect.signature(around).parameters.values())[1:]
+    theirs = [each for each in inspect.signature(getattr(kind, name)).parameters if each != "self"]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in ours)
+    if not takes_any and [each.name for each in ours] != theirs:
+        raise TypeError(f"{kind.__name__}.{name} takes ({', '.join(theirs)})")

@@ -166,8 +166,8 @@ class Run:
         """Call it last, so that nothing else draws random numbers before the next step."""
         # DDP has since given every rank the buffers of rank 0.
         self._model.load_state_dict(stored["model"])
-        if self._own["syncs_buffers"] is False and (ddp := _ddp_in(wrapped)) is not None:
-            ddp.require_forward_param_sync = False
+        if self._own["syncs_buffers"] is not None and (ddp := _ddp_in(wrapped)) is not None:
+            ddp.require_forward_param_sync = self._own["syncs_buffers"]
         if not self.is_new_rank:
             _generators.restore(self._own["generators"])
 

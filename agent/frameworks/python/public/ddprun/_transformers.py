@@ -154,6 +154,7 @@ class Adapter:
 
     def _run_epoch(self, proceed: Method, given: dict[str, Any]) -> Any:
         trainer, run = self._trainer, self._run
+        # Once begun, it goes on: lasting loader processes belong to the position.
         if not (run.is_saving or self._data.is_in_use):
             return proceed()
         self._epoch, self._batches, self._length = given["epoch"], 0, given["steps_in_epoch"]
@@ -300,7 +301,8 @@ class Adapter:
 
     def _finish(self, proceed: Method, given: dict[str, Any]) -> Any:
         """The closing figures count the steps of earlier attempts, so they count their time too."""
-        given["start_time"] -= self._earlier_seconds
+        if self._earlier_seconds:
+            given["start_time"] -= self._earlier_seconds
         return proceed()
 
 
