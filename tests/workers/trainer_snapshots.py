@@ -4,8 +4,8 @@ Trains as a trainer's users would, and prints each batch's samples and at last a
 weights. Shuffling, augmentation in loader processes, dropout and batch normalisation all make a
 wrong resume show. --with names what else to use, and --set gives the trainer an argument.
 
-Only the faults know of ddprun. With --kill-after STEP..., each attempt takes a snapshot at one of
-those steps and at no other, and then a rank is killed. At --stop-at STEP, ranks wait for a stop.
+Only the faults know of ddprun, and they take a step for each attempt. With --kill-after, that step
+alone gets a snapshot, and then a rank is killed. With --wait-at, ranks wait there to be ended.
 """
 
 import argparse
@@ -31,8 +31,7 @@ parser.add_argument("--with", dest="features", nargs="*", default=[])
 parser.add_argument("--set", nargs="*", default=[])
 parser.add_argument("--width", type=int, default=33)
 parser.add_argument("--kill-after", type=int, nargs="*", default=[])
-parser.add_argument("--stop-at", type=int)
-parser.add_argument("--pause", type=float, default=0)
+parser.add_argument("--wait-at", type=int, nargs="*", default=[])
 parser.add_argument("--resume")
 options = parser.parse_args()
 uses = set(options.features).__contains__
@@ -56,23 +55,27 @@ def plan_faults():
     """Left to itself, the agent would choose the steps of snapshots by their cost."""
     from ddprun._snapshots import Snapshots
 
-    commit, last = Snapshots.commit, [*options.kill_after, None][min(attempt, len(options.kill_after))]
+    commit = Snapshots.commit
+
+    def wait_until(condition):
+        while not condition():
+            time.sleep(0.01)
 
     def commit_and_fail(snapshots, step, lay_out):
-        page = snapshots._page
-        if step == options.stop_at:
+        page, is_last = snapshots._page, step == dict(enumerate(options.kill_after)).get(attempt)
+        if step == dict(enumerate(options.wait_at)).get(attempt):
             page[STEP] = step
-            report(waiting=step)
-            while page[STOP] <= 0:
-                time.sleep(0.01)
+            wait_until(lambda: page[BASE] > 0)
+            report(waiting=step, pid=os.getpid())
+            wait_until(lambda: page[STOP] > 0)
         if options.kill_after:
-            page[INTERVAL] = 1 if step == last else 1 << 40
+            page[INTERVAL] = 1 if is_last else 1 << 40
         commit(snapshots, step, lay_out)
-        if step == last:
-            while page[BASE] != step:
-                time.sleep(0.01)
+        if is_last:
+            wait_until(lambda: page[BASE] == step)
             if rank == attempt % ranks:
                 os.kill(os.getpid(), signal.SIGKILL)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.pause()
 
     Snapshots.commit = commit_and_fail
@@ -118,7 +121,6 @@ class Network(nn.Sequential):
     def loss(self, indices, inputs, labels):
         loss = nn.functional.mse_loss(self(inputs).float(), labels)
         if self.training:
-            time.sleep(options.pause)
             report(samples=indices.tolist(), loss=loss.item())
         return loss
 
@@ -237,7 +239,6 @@ def lightning():
 
     if uses("other-release"):
         loop = importlib.import_module(f"{options.library}.loops.fit_loop")._FitLoop
-        del loop._should_reload_train_dl
         loop._should_reload_train_dl = property(
             lambda self: self.renamed if "ddprun" in sys._getframe(1).f_globals["__name__"] else 0
         )
@@ -257,7 +258,7 @@ def lightning():
         make_trainer().fit(model)
         make_trainer().fit(model)
     if uses("own-checkpoint"):
-        trainer.save_checkpoint("own")
+        trainer.save_checkpoint("own.ckpt")
     scale = trainer.precision_plugin.state_dict()
     report(ended=trainer.global_step, digest=digest(model), more=[counter.state_dict(), scale])
 
@@ -327,8 +328,13 @@ def transformers():
     report(ended=trainer.state.global_step, digest=digest(model), more=[logged, scale, rate])
 
 
-if options.kill_after or options.stop_at:
+if options.kill_after or options.wait_at:
     plan_faults()
-gc.disable()  # Collecting takes a good part of these libraries' import.
-transformers() if options.library == "transformers" else lightning()
-torch.distributed.is_initialized() and torch.distributed.destroy_process_group()
+gc.disable()  # Collecting takes a good part of the time to import these libraries, and to exit.
+if options.library == "transformers":
+    transformers()
+else:
+    lightning()
+if torch.distributed.is_initialized():
+    torch.distributed.destroy_process_group()
+gc.freeze()

@@ -157,7 +157,9 @@ class Adapter:
         with self._run.guard():
             if self._run.is_saving and self._loop._data_fetcher.length is None:
                 self._data.mark()
-                self._consumed = list(getattr(self._loop._combined_loader._iterator, "_consumed", ()))
+                self._consumed = list(
+                    getattr(self._loop._combined_loader._iterator, "_consumed", ())
+                )
         return original()
 
     def _begin_epoch(self, original: Method, data_fetcher: Any) -> None:
@@ -244,7 +246,9 @@ class Adapter:
             "should_stop": trainer.should_stop,
             "in_eval_mode": {name for name, each in model.named_modules() if not each.training},
             "frozen": {name for name, each in parameters.items() if not each.requires_grad},
-            "gradients": {name: each.grad for name, each in unspent.items() if each.grad is not None},
+            "gradients": {
+                name: each.grad for name, each in unspent.items() if each.grad is not None
+            },
             "validation_lasts": any(map(has_lasting_processes, self._validation_loaders())),
         }
         return {"checkpoint": self._connector.dump_checkpoint(False), "ddprun": own}

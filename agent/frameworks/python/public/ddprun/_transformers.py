@@ -125,7 +125,9 @@ class Adapter:
 
     def _unless_saving(self, instead: Method) -> Method:
         def call(original: Method, first: Any, *arguments: Any, **options: Any) -> Any:
-            return original(first, *arguments, **options) if self._source is None else instead(first)
+            return (
+                original(first, *arguments, **options) if self._source is None else instead(first)
+            )
 
         return call
 
@@ -182,7 +184,9 @@ class Adapter:
     def _follow(self, loader: Any) -> Any:
         """Beneath Accelerate's loader if it can, where batches can be skipped without loading."""
         inner = getattr(loader, "base_dataloader", None)
-        self._fetches_ahead = type(loader).__name__ == "DataLoaderShard" and _loaders.is_indexed(inner)
+        self._fetches_ahead = type(loader).__name__ == "DataLoaderShard" and _loaders.is_indexed(
+            inner
+        )
         if self._fetches_ahead:
             self._source = inner
             # Accelerate calls it by name.
