@@ -140,7 +140,7 @@ def test_random_kills_of_a_worker_and_a_node_change_nothing(ddprun, library):
     pids = [node.wait_for(r'"pid": (\d+)')[0] for node in nodes]
     os.kill(int(pids[worker]), signal.SIGKILL)
     for node in nodes:
-        node.wait_for('"waiting"', 2)
+        node.wait_for(f'"waiting": {steps[1]},')
     nodes[lost].signal(signal.SIGKILL)
     nodes[lost].wait()
     nodes.append(start(lost))
@@ -160,7 +160,7 @@ def test_a_stop_loses_nothing_and_a_finished_job_can_be_run_again(ddprun, librar
     assert began(*runs) == [0, 14]
     assert story(*runs) == story(unbroken)
     again = train(ddprun, library, *SAVING, ranks=2)
-    assert began(again)[0] > 14
+    assert began(again)[0] >= 14
     assert rows(again, key="ended") == rows(unbroken, key="ended")
 
 

@@ -11,11 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-
 from . import _callers, _generators
-from ._buckets import BucketOrder
+from ._buckets import BucketOrder, _ddp_class
 from ._layout import Layout, is_sharded
 from ._objects import check_model
 from ._patches import Patches
@@ -53,13 +50,18 @@ def saving(adapter_name: str, trainer: Any, module: ModuleType) -> Iterator[None
         yield
 
 
-class _NoCollectives(TorchDispatchMode):  # type: ignore[misc]
-    """Ranks decide on a snapshot each for itself, so a collective here could hang the job."""
+@functools.cache
+def _ban_on_collectives() -> Any:
+    """Ranks decide on a snapshot each for itself, so a collective in it could hang the job."""
+    base: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
 
-    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in getattr(operation, "namespace", ""):
-            raise Unsupported(f"saving its state takes a collective ({operation.__name__})")
-        return operation(*args, **(kwargs or {}))
+    class Ban(base):  # type: ignore[misc]
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if "c10d" in getattr(func, "namespace", ""):
+                raise Unsupported(f"saving its state takes a collective ({func.__name__})")
+            return func(*args, **(kwargs or {}))
+
+    return Ban()
 
 
 class Run:
@@ -193,7 +195,7 @@ class Run:
         self, optimizers: list[Any], collect: Callable[[], dict[str, Any]], generators: bytes
     ) -> Layout:
         assert self._buckets
-        with _NoCollectives():
+        with _ban_on_collectives():
             tree = collect()
         run = {
             "calls": self._callers.calls,
@@ -221,12 +223,12 @@ def _kinds_of(optimizers: Iterable[Any]) -> str:
 
 def _ddp_in(wrapped: Any) -> Any:
     wrapped = getattr(wrapped, "_orig_mod", wrapped)
-    return wrapped if isinstance(wrapped, torch.nn.parallel.DistributedDataParallel) else None
+    return wrapped if isinstance(wrapped, _ddp_class()) else None
 
 
 def _is_first_to_give_up() -> bool:
     """Any one rank may fail to save, and that ends the snapshots of all."""
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):
-        store = torch.distributed.distributed_c10d._get_default_store()
+        store = sys.modules["torch"].distributed.distributed_c10d._get_default_store()
         return bool(store.add("ddprun/trainer/given_up", 1) == 1)
     return os.environ.get("RANK") == "0"
