@@ -24,9 +24,9 @@ def train(ddprun, words, *options, ranks=1, **expected):
     return ddprun.run("--nproc-per-node", ranks, *options, SCRIPT, *words.split(), **expected)
 
 
-def killed(ddprun, words, steps, ranks=1):
+def killed(ddprun, words, steps, *options, ranks=1):
     faults = f"{words} --kill-after {' '.join(map(str, steps))}"
-    return train(ddprun, faults, *SAVING, "--max-restarts", len(steps), ranks=ranks)
+    return train(ddprun, faults, *SAVING, "--max-restarts", len(steps), *options, ranks=ranks)
 
 
 def stopped(ddprun, words, step, ranks=1):
@@ -59,8 +59,9 @@ def warnings(node):
     return [each for each in lines if each.startswith("ddprun: warning") and "CPUs" not in each]
 
 
-def assert_exact(ddprun, words, steps, ranks):
-    unbroken, broken = train(ddprun, words, ranks=ranks), killed(ddprun, words, steps, ranks)
+def assert_exact(ddprun, words, steps, *options, ranks):
+    unbroken = train(ddprun, words, ranks=ranks)
+    broken = killed(ddprun, words, steps, *options, ranks=ranks)
     assert [step > 0 for step in began(broken)] == [False] + [True] * len(steps)
     assert story(broken) == story(unbroken)
     assert warnings(broken) == []
@@ -86,6 +87,7 @@ OF_LIGHTNING = {
         "--with no-processes split scaler progress-bar "
         "--set reload_dataloaders_every_n_epochs=2 limit_train_batches=7",
     ),
+    "own checkpoints": (1, [21, 30], "--set logger=True enable_checkpointing=True"),
     "stream": (1, [3, 6, 17], "--with stream seeded-workers"),
     "two optimisers and loaders": (3, [3, 10], "--with manual no-processes two-loaders"),
     "max_steps": (1, [3, 25], "--with averaging no-processes --set max_steps=25"),
@@ -98,6 +100,7 @@ OF_TRAINER = {
         "--with scaler --set gradient_accumulation_steps=2 eval_strategy='steps' eval_steps=2",
     ),
     "lasting processes": (1, [21, 30], "--with lasting"),
+    "own checkpoints": (1, [21, 30], "--set save_strategy='epoch' load_best_model_at_end=True"),
     "stream": (2, [2, 5], "--with stream --set max_steps=7"),
     "max_steps": (1, [3, 25], "--with no-processes --set max_steps=25 eval_on_start=True"),
     "early stopping": (1, [42, 63], "--with no-processes early-stopping --set num_train_epochs=9"),
@@ -108,19 +111,20 @@ OF_TRAINER = {
 @pytest.mark.parametrize("name", OF_LIGHTNING)
 def test_lightning_resumes_exactly_with(ddprun, name):
     ranks, steps, words = OF_LIGHTNING[name]
-    assert_exact(ddprun, f"{LIGHTNING} {words}", steps, ranks)
+    assert_exact(ddprun, f"{LIGHTNING} {words}", steps, ranks=ranks)
 
 
 @full
-def test_lightning_resumes_under_its_other_name(ddprun):
-    assert_exact(ddprun, "pytorch_lightning --set strategy='auto'", [24], ranks=1)
+def test_lightning_resumes_under_its_other_name_in_a_warm_worker(ddprun):
+    words = "pytorch_lightning --set strategy='auto'"
+    assert_exact(ddprun, words, [24], "--preload", "pytorch_lightning", ranks=1)
 
 
 @full
 @pytest.mark.parametrize("name", OF_TRAINER)
 def test_trainer_resumes_exactly_with(ddprun, name):
     ranks, steps, words = OF_TRAINER[name]
-    assert_exact(ddprun, f"{TRAINER} {words}", steps, ranks)
+    assert_exact(ddprun, f"{TRAINER} {words}", steps, ranks=ranks)
 
 
 @full
