@@ -116,12 +116,13 @@ class Adapter:
     def _make_loader_again(self, epoch: int, generators: bytes) -> None:
         """`train_dataloader` may depend on the epoch, or draw a random split."""
         progress = self._loop.epoch_progress.current
-        now, progress.processed = progress.processed, epoch
+        now = progress.state_dict()
+        progress.processed = progress.completed = epoch
         if not self._run.is_new_rank:
             _generators.restore(generators)
         self._loop._combined_loader = None
         self._loop.setup_data()
-        progress.processed = now
+        progress.load_state_dict(now)
 
     def _setup_data(self, original: Method) -> None:
         with self._run.guard():
