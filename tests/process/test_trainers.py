@@ -81,6 +81,7 @@ def test_trainer_resumes_exactly(ddprun):
 OF_LIGHTNING = {
     "accumulation": (3, [2, 4, 6], "--set accumulate_grad_batches=2 val_check_interval=4"),
     "lasting processes": (1, [3, 21, 63], "--with lasting --set num_sanity_val_steps=0"),
+    "passes left early": (1, [7, 9], "--with lasting --set limit_train_batches=7"),
     "new loaders": (
         1,
         [9, 14, 16],
