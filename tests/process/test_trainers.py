@@ -82,6 +82,7 @@ OF_LIGHTNING = {
     "accumulation": (3, [2, 4, 6], "--set accumulate_grad_batches=2 val_check_interval=4"),
     "lasting processes": (1, [3, 21, 63], "--with lasting --set num_sanity_val_steps=0"),
     "passes left early": (1, [7, 9], "--with lasting --set limit_train_batches=7"),
+    "new lasting processes": (1, [30], "--with lasting --set reload_dataloaders_every_n_epochs=1"),
     "new loaders": (
         1,
         [9, 14, 16],

@@ -198,6 +198,7 @@ class Adapter:
             trainer.training = True
             for each in self._validation_loaders():
                 iter(each)
+            self._epoch.val_loop._last_val_dl_reload_epoch = own["validation_loaded"]
 
     def _move_on(self, fetcher: Any, own: dict[str, Any]) -> None:
         combined, progress = self._loop._combined_loader, self._epoch.batch_progress
@@ -250,6 +251,7 @@ class Adapter:
             "gradients": {
                 name: each.grad for name, each in unspent.items() if each.grad is not None
             },
+            "validation_loaded": self._epoch.val_loop._last_val_dl_reload_epoch,
             "validation_lasts": any(map(has_lasting_processes, self._validation_loaders())),
         }
         return {"checkpoint": self._connector.dump_checkpoint(False), "ddprun": own}
