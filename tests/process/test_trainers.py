@@ -155,7 +155,9 @@ def test_random_kills_of_a_worker_and_a_node_change_nothing(ddprun, library):
 
     # A step that is repeated must go the same way.
     once = dict.fromkeys(map(json.dumps, story(*nodes)))
-    assert list(once) == list(map(json.dumps, story(train(ddprun, library, ranks=3))))
+    unbroken = ddprun.job(SCRIPT, library, nodes=3, workers=1)
+    unbroken.agreed(0)
+    assert list(once) == list(map(json.dumps, story(*unbroken.nodes)))
 
 
 @full

@@ -330,7 +330,6 @@ def transformers():
 
 if options.kill_after or options.wait_at:
     plan_faults()
-torch.set_num_threads(1)  # The number changes the rounding, and depends on a node's workers.
 gc.disable()  # Collecting takes a good part of the time to import these libraries, and to exit.
 if options.library == "transformers":
     transformers()
