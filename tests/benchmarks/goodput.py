@@ -2,6 +2,7 @@
 
 Two nodes and a spare run on test hosts. Every 30 s a worker is killed; every fourth time it is the
 second node instead, which is started again 10 s later. The peers cannot outlive the first node.
+torchrun has no spare, and its lost node is started again at once.
 """
 
 import argparse
@@ -51,7 +52,10 @@ class Run:
         self.variables = {"OMP_NUM_THREADS": 1} | ({} if command[0] == DDPRUN else PEERS_VARIABLES)
         self.nodes = [self.start(host) for host in hosts[:2]]
         self.nodes[0].wait_for("^step 1 at")
-        self.nodes.append(self.start(hosts[2]))
+        # After a failure, three torchruns keep taking two places from each other.
+        self.has_spare = command is not TORCHRUN
+        if self.has_spare:
+            self.nodes.append(self.start(hosts[2]))
         time.sleep(WARM_UP)
 
     def start(self, host):
@@ -74,7 +78,7 @@ class Run:
         for pid in family_of(self.nodes[index].pid):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        time.sleep(UNTIL_REPLACED)
+        time.sleep(UNTIL_REPLACED if self.has_spare else 0)
         self.nodes[index] = self.start(self.hosts[index])
 
     def measure(self, periods, has_faults):
