@@ -36,7 +36,8 @@ void add_py_spy_sample(SampledThreads& threads, const std::vector<SampledFrame>&
 
 bool is_library(const SampledFrame& frame) {
   return contains(frame.file, "-packages/") || contains(frame.file, "/lib/python") ||
-         frame.file.starts_with("<frozen") || contains(frame.file, "/_ddprun_hook/");
+         frame.file.starts_with("<frozen") || contains(frame.file, "/_ddprun_hook/") ||
+         contains(frame.file, "/public/ddprun/");
 }
 
 bool is_collective(const SampledFrame& frame) {

@@ -156,9 +156,10 @@ void Leader::on(int /*node*/, const Saved& saved) {
   if (!saving_ || saving_->id != saved.id) return;
   saving_->has_failed = saving_->has_failed || saved.has_failed;
   if (++saving_->answers < size()) return;
-  if (!saving_->has_failed) tell_all(Sealed{saved.id});
-  next_save_ = now_ + pause_between_saves(now_ - began_, now_ - saving_->since);
+  const Saving done = *saving_;
   saving_.reset();
+  if (!done.has_failed) tell_all(Sealed{saved.id});
+  next_save_ = now_ + pause_between_saves(now_ - began_, now_ - done.since);
 }
 
 void Leader::on(int /*node*/, Reached reached) {

@@ -232,7 +232,7 @@ void Session::on(int /*number*/, Rank& rank, with_rank::Read read) {
   }
 }
 
-void Session::lend_piece(Rank& rank) {
+void Session::lend_piece(Rank& rank) const {
   const int wanted = std::exchange(rank.wanted, std::nullopt).value_or(0);
   RankLink::Loan loan;
   if (const Piece* const piece = node_.store.find(begin_.resumed.value_or(Id{}), wanted)) {

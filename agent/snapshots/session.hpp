@@ -55,7 +55,7 @@ class Session {
   void on_message(RankLink& link, with_rank::Message message);
   void on_hello(RankLink& link, with_rank::Hello hello);
   void start(int rank);
-  void lend_piece(Rank& rank);
+  void lend_piece(Rank& rank) const;
   void on(int number, Rank& rank, with_rank::Read read);
   void on(int number, Rank& rank, const with_rank::Refuse& refusal);
   void on(const SendPiece& order);

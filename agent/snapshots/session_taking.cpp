@@ -107,9 +107,9 @@ void Session::on_digested(Manifest manifest, std::vector<Part> parts, std::int64
   candidate_->interval = std::clamp(interval, candidate_->interval, longest_interval);
   if (++candidate_->pieces < place_.workers) return;
 
+  const Holds holds{candidate_->step, candidate_->interval};
   backoff_ = 1;
   set_schedule();
-  const Holds holds{candidate_->step, candidate_->interval};
   if (!begin_.buddy) {
     tell_leader(holds);
     return;

@@ -57,8 +57,8 @@ SnapshotLink::SnapshotLink(const std::string& address, int rank, ComputeDevice& 
     : device_(device), socket_(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
   sockaddr_un place{.sun_family = AF_UNIX};
   const std::size_t length = address.copy(&place.sun_path[1], sizeof(place.sun_path) - 1, 1);
-  if (connect(socket_.get(), reinterpret_cast<const sockaddr*>(&place),
-              offsetof(sockaddr_un, sun_path) + 1 + length) != 0) {
+  if (!socket_ || connect(socket_.get(), reinterpret_cast<const sockaddr*>(&place),
+                          offsetof(sockaddr_un, sun_path) + 1 + length) != 0) {
     throw Error("cannot reach ddprun's agent for snapshots: " + error_text(errno));
   }
   send(snapshot_message("hello", {{"rank", rank}, {"origin", own_origin()}}));
