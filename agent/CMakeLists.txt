@@ -40,11 +40,14 @@ add_library(ddprun_agent STATIC
   lifecycle/lifecycle.cpp
   lifecycle/lifecycle_ending.cpp
   lifecycle/lifecycle_link.cpp
+  lifecycle/lifecycle_takeover.cpp
   lifecycle/step_text.cpp
+  lifecycle/succession.cpp
   network/interface_choice.cpp
   network/network_check.cpp
   network/network_survey.cpp
   network/node_ports.cpp
+  network/server_connection.cpp
   observe/activity.cpp
   observe/debuggers.cpp
   observe/diagnosis.cpp

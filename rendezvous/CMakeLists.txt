@@ -29,8 +29,11 @@ add_library(ddprun_rendezvous STATIC
   analysis/hangs/wait_graph.cpp
   analysis/known_errors.cpp
   analysis/time_account.cpp
+  client/herald.cpp
   client/node_check.cpp
+  client/peer_call.cpp
   client/rendezvous_client.cpp
+  client/rendezvous_takeover.cpp
   client/server_link.cpp
   client/store_voucher.cpp
   coordinator/access_control.cpp
@@ -39,6 +42,7 @@ add_library(ddprun_rendezvous STATIC
   coordinator/assignments.cpp
   coordinator/attempt.cpp
   coordinator/coordinator.cpp
+  coordinator/electorate.cpp
   coordinator/ended.cpp
   coordinator/failure_collector.cpp
   coordinator/gpu_shares.cpp
@@ -53,10 +57,12 @@ add_library(ddprun_rendezvous STATIC
   coordinator/node_pool.cpp
   coordinator/phases.cpp
   coordinator/progress_monitor.cpp
+  coordinator/quorum.cpp
   coordinator/recovering.cpp
   coordinator/recovery.cpp
   coordinator/software.cpp
   coordinator/suspect_nodes.cpp
+  coordinator/taking_over.cpp
   net/address.cpp
   net/background.cpp
   net/event_loop.cpp

@@ -40,6 +40,7 @@ ddprun_add_test(unit_tests
   unit/site_test.cpp
   unit/stall_test.cpp
   unit/store_test.cpp
+  unit/takeover_test.cpp
   unit/verdict_test.cpp
   unit/wait_graph_test.cpp
   unit/watch_test.cpp)
@@ -53,7 +54,8 @@ ddprun_add_test(simulation
   simulation/recovery_test.cpp
   simulation/scenario.cpp
   simulation/simulation_test.cpp
-  simulation/wiring.cpp)
+  simulation/wiring.cpp
+  simulation/wiring_takeover.cpp)
 
 include(stand_ins/StandIns.cmake)
 

@@ -22,8 +22,8 @@
 #include "agent/launcher_link/control_socket.hpp"
 #include "agent/lifecycle/lifecycle.hpp"
 #include "agent/lifecycle/step_text.hpp"
-#include "agent/network/network_survey.hpp"
 #include "agent/network/node_ports.hpp"
+#include "agent/network/server_connection.hpp"
 #include "agent/output/terminal_modes.hpp"
 #include "agent/process/resources.hpp"
 #include "agent/process/signals.hpp"
@@ -43,12 +43,6 @@ using launcher_link::NodeState;
 
 // While a standalone server is away, nothing else says whether other nodes still need the store.
 constexpr Duration store_for_others = 300s;
-
-std::string server_name(const AgentConfig& config) {
-  const bool is_node_zero = config.node_rank && !config.node_rank_is_hint && *config.node_rank != 0;
-  return (is_node_zero ? "node rank 0 at " : "the rendezvous server at ") +
-         config.rendezvous.endpoint.text();
-}
 
 // There is no console yet. A launcher would take a line on stderr for an error.
 void say_driver_is_slow(const AgentConfig& config) {
@@ -73,7 +67,8 @@ class Agent {
                                      .log_directory = workspace_.log_directory};
                    }),
         workspace_(join_.id),
-        rendezvous_(loop_, config.rendezvous, rejections_, rendezvous_handlers()),
+        server_(loop_, config, console_, rejections_, ports_,
+                std::bind_front(&Agent::handle, this)),
         ports_(loop_, config, rejections_, sayer()),
         lifecycle_(completed_join(), server_name(config), Clock::now(),
                    config.slurm.signals_everyone ? timing::scheduler_spread : 0s),
@@ -104,7 +99,7 @@ class Agent {
 
     // From here on a signal must not replace the job's exit code.
     block_all_signals();
-    if (verdict_) announcer_.finish(*verdict_);
+    if (verdict_ && !is_drained_) announcer_.finish(*verdict_);
     return verdict_.value_or(Verdict{});
   }
 
@@ -138,24 +133,6 @@ class Agent {
     return join_;
   }
 
-  RendezvousClient::Handlers rendezvous_handlers() {
-    return {
-        .on_connected =
-            [this](const std::string& dialed) {
-              if (launcher_ && config_.console_rank == 0 && rendezvous_.port_mux() != nullptr) {
-                console_.tell_launcher(
-                    launcher_link::Server{rendezvous_.port_mux()->port(),
-                                          addresses_to_try(config_.launcher_link->reached_at)});
-              }
-              handle(Connected{dialed, rendezvous_.hosts_server(),
-                               ports_.store_port(rendezvous_.port_mux())});
-            },
-        .on_disconnected = [this](const std::string& reason) { handle(Disconnected{reason}); },
-        .on_message = [this](protocol::Message message) { handle(Received{std::move(message)}); },
-        .on_fault = [this](Cause cause) { handle(Faulted{std::move(cause)}); },
-        .on_notice = sayer()};
-  }
-
   LauncherLink::Handlers launcher_handlers() {
     return {.on_signal = [this](int signal) { on_signal(signal); },
             .on_abort =
@@ -169,6 +146,14 @@ class Agent {
                   console_.lose_patience(0s);
                   abort(lost_launcher_cause(config_.node_rank.value_or(0), config_.host, how),
                         false);
+                },
+            .on_server_moved =
+                [this](const launcher_link::Server& server) {
+                  rendezvous_.move_endpoint(server.addresses, server.port);
+                },
+            .on_word =
+                [this](const launcher_link::Gone& word) {
+                  handle(SeenToEnd{word.id, word.electorate});
                 }};
   }
 
@@ -224,6 +209,8 @@ class Agent {
     if (signal == SIGWINCH && !launcher_) console_.follow(own_display());
     if (config_.slurm.signals_everyone && !is_stop(signal) && signal != SIGWINCH) {
       workers_->unless_broadcast(signal, [this, signal] { on_signal(signal); });
+    } else if (signal == SIGTERM && is_sigterm_for_node_) {
+      handle(StopSignal{signal, true});
     } else {
       on_signal(signal);
     }
@@ -270,14 +257,13 @@ class Agent {
     }
   }
 
-  void carry_out(Send& send) {
-    if (auto* const join = std::get_if<protocol::Join>(&send.message))
-      join->wall_clock = wall_clock();
-    rendezvous_.send(std::move(send.message), send.attempt);
+  template <class Any>
+    requires requires(ServerConnection server, Any action) { server.carry_out(action); }
+  void carry_out(Any& action) {
+    server_.carry_out(action);
   }
   void carry_out(const inspection::Ask& ask) { workers_->answer(ask); }
   void carry_out(const inspection::Tell& tell) { control_.tell(tell); }
-  void carry_out(Redial /*redial*/) { rendezvous_.redial(); }
   void carry_out(const Deliver& deliver) { workers_->deliver(deliver.posting); }
   void carry_out(ForwardSignal forward) { workers_->forward(forward.signal); }
   void carry_out(Examine examine) { workers_->examine(examine.settle); }
@@ -394,6 +380,7 @@ class Agent {
       finish.verdict.started_at = wall_clock() - finish.verdict.elapsed / 1ms;
     announcer_.take_terminal_back();
     verdict_ = finish.verdict;
+    is_drained_ = finish.is_drained;
     checks_.reset();
     renewal_.cancel();
     workers_->finish_output();
@@ -416,7 +403,7 @@ class Agent {
 
   void close(Epilogue epilogue, bool is_shared) {
     const auto announce = [this, is_shared, text = epilogue.text](const Verdict& verdict) {
-      if (launcher_) console_.tell_launcher(launcher_link::Ended{verdict, is_shared});
+      if (launcher_) console_.tell_launcher(launcher_link::Ended{verdict, is_shared, is_drained_});
       console_.print(text(verdict));
     };
     const auto on_done = [this](const Verdict& verdict) {
@@ -447,6 +434,7 @@ class Agent {
   }
 
   const AgentConfig& config_;
+  bool is_sigterm_for_node_ = is_sigterm_for_one_node(config_);
   Presenter presenter_;
   VisibleGpus gpus_;
   protocol::Join join_;
@@ -463,7 +451,8 @@ class Agent {
                                 {[this](Event event) { handle(std::move(event)); },
                                  std::bind_front(&JobAnnouncer::say, &announcer_)}};
   std::unique_ptr<WorkerGroup> workers_;
-  RendezvousClient rendezvous_;
+  ServerConnection server_;
+  RendezvousClient& rendezvous_ = server_.client();
   NodePorts ports_;
   std::optional<AttemptChecks> checks_;
   bool has_checked_ = false;
@@ -489,6 +478,7 @@ class Agent {
   std::deque<Event> pending_;
   bool is_handling_ = false;
   std::optional<Verdict> verdict_;
+  bool is_drained_ = false;  // the verdict is this node's alone, and the job goes on
   std::optional<FinalOutput> final_output_;
   bool server_is_done_ = false;
   bool output_is_done_ = false;

@@ -1,5 +1,7 @@
 #include "agent/core/node_setup.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <numeric>
@@ -110,6 +112,12 @@ Cause unfit_node_cause(const std::string& host, const GpuFault& fault) {
   cause.headline = fmt::format("{} cannot start its workers: {}", host, fault.text);
   cause.is_hardware = true;
   return cause;
+}
+
+bool is_sigterm_for_one_node(const AgentConfig& config) {
+  const bool is_service = environment_variable("NOTIFY_SOCKET") ||
+                          environment_variable("SYSTEMD_EXEC_PID") == std::to_string(getpid());
+  return !config.slurm.signals_everyone && !is_service;
 }
 
 protocol::Join make_join(const AgentConfig& config, const VisibleGpus& gpus) {

@@ -18,6 +18,10 @@ VisibleGpus survey_gpus(const AgentConfig& config, const std::function<void()>& 
 // Why a node whose GPU or driver has this fault starts no workers.
 Cause unfit_node_cause(const std::string& host, const GpuFault& fault);
 
+// Whether a SIGTERM to this process concerns only its node. Slurm and systemd send theirs to stop
+// the job. Call before the ServiceManager takes systemd's variables.
+bool is_sigterm_for_one_node(const AgentConfig& config);
+
 protocol::Join make_join(const AgentConfig& config, const VisibleGpus& gpus);
 
 // The program's name and a checksum of its contents, if it is a script. May block.

@@ -47,6 +47,8 @@ void LauncherLink::obey(launcher_link::Message& message) {
   const auto carry_out = Overloaded{
       [&](launcher_link::Signal& request) { handlers_.on_signal(request.signal); },
       [&](launcher_link::Abort& abort) { handlers_.on_abort(std::move(abort)); },
+      [&](launcher_link::Server& server) { handlers_.on_server_moved(server); },
+      [&](launcher_link::Gone& word) { handlers_.on_word(std::move(word)); },
       [&](launcher_link::Input& input) { pass_on(input.bytes.text); },
       [&](launcher_link::Hold& hold) { console_.hold(hold.is_held); },
       [&](Display& display) {

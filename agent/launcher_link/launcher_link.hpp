@@ -30,6 +30,8 @@ class LauncherLink {
     std::function<void(int signal)> on_signal;
     std::function<void(launcher_link::Abort)> on_abort;
     std::function<void(const std::string& how)> on_broken;
+    std::function<void(const launcher_link::Server&)> on_server_moved;
+    std::function<void(launcher_link::Gone)> on_word;
   };
 
   LauncherLink(net::EventLoop& loop, Console& console, const LauncherLinkOptions& options,

@@ -2,11 +2,13 @@
 
 // What goes into an agent's lifecycle, and what comes out.
 
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "agent/lifecycle/node_events.hpp"
+#include "rendezvous/coordinator/quorum.hpp"
 #include "rendezvous/protocol/worker_messages.hpp"
 
 namespace ddprun::lifecycle {
@@ -32,6 +34,7 @@ struct Abandoned {  // the launcher is gone or has aborted; this node joins no f
 struct Prepared {};
 struct StopSignal {
   int signal = 0;
+  bool is_for_this_node = false;  // an elastic job then goes on without it
 };
 struct Reprieved {  // the scheduler that stops the job gives it this much longer
   Duration left{};
@@ -63,19 +66,48 @@ struct Renewed {
 struct Observed {  // a message to forward to the server while the workers are supervised
   protocol::Message message;
 };
+struct Canvassed {  // by a node of this job; answered by a Ballot
+  protocol::Canvass canvass;
+};
+struct Answered {  // how a Call ended
+  protocol::Voter voter;
+  std::optional<protocol::Ballot> ballot;
+  bool is_vacant = false;  // the voter was on this machine, and its port is free
+};
+struct SeenToEnd {  // the launcher's word about a voter
+  std::string id;
+  protocol::Epoch electorate;  // the newest that the launcher knows
+};
 struct Tick {};
 
 // Postings, lookups and conclusions are those of this node's workers.
-using Event = std::variant<Connected, Disconnected, Received, Faulted, Abandoned, Prepared,
-                           StopSignal, Reprieved, UserSignal, WorkerFailed, WorkerFinished,
-                           WorkerChanged, Examined, WorkersGone, Swept, Renewed, Observed, Tick,
-                           protocol::Posting, protocol::Lookup, protocol::Conclusion>;
+using Event =
+    std::variant<Connected, Disconnected, Received, Faulted, Abandoned, Prepared, StopSignal,
+                 Reprieved, UserSignal, WorkerFailed, WorkerFinished, WorkerChanged, Examined,
+                 WorkersGone, Swept, Renewed, Observed, Tick, protocol::Posting, protocol::Lookup,
+                 protocol::Conclusion, Canvassed, Answered, SeenToEnd>;
 
 struct Send {
   protocol::Message message;
   int attempt = 0;
 };
-struct Redial {};
+struct Redial {};  // with a roster, a node then dials only whom it is told to Follow
+struct Call {      // answered by Answered
+  protocol::Voter voter;
+  protocol::Canvass canvass;
+};
+struct Follow {  // join the server there, and give up any that this node hosts
+  std::string address;
+  int port = 0;
+};
+struct TakeOver {  // host the job's server, and join it
+  Inheritance inheritance;
+  protocol::Join join;
+};
+struct Resign {};  // stop hosting it; answered by Disconnected
+struct Voting {    // for the launcher
+  protocol::Epoch electorate;
+};
 struct Prepare {  // answered by Prepared or Faulted
   protocol::Assignment assignment;
 };
@@ -114,12 +146,14 @@ struct Print {  // on stdout, once for all nodes that share it
 };
 struct Finish {
   Verdict verdict;
-  bool is_shared = false;  // the verdict came from the server
+  bool is_shared = false;   // the verdict came from the server
+  bool is_drained = false;  // the job goes on without this node
 };
 
 using Action =
     std::variant<Send, Redial, Prepare, StartWorkers, Deliver, ForwardSignal, Examine, AskToEnd,
                  Sweep, Renew, Say, Print, Finish, protocol::ConsoleLead, protocol::Survey,
-                 protocol::StackReport, protocol::Notice, inspection::Ask, inspection::Tell>;
+                 protocol::StackReport, protocol::Notice, inspection::Ask, inspection::Tell, Call,
+                 Follow, TakeOver, Resign, Voting, protocol::Ballot>;
 
 }  // namespace ddprun::lifecycle

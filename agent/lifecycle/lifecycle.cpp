@@ -28,21 +28,29 @@ Lifecycle::Lifecycle(protocol::Join join, std::string server_name, TimePoint now
       now_(now),
       phase_(phase::Joining{now}),
       server_{std::move(server_name), now},
+      succession_(join_.id, join_.terms.timeouts.vote_lease()),
       began_(now) {
   set_status("waiting for " + server_.name);
 }
 
 std::vector<Action> Lifecycle::step(Event event, TimePoint now) {
-  if (is_in<phase::Finished>()) return {};
+  if (is_in<phase::Finished>()) {
+    // An embedded server stays for nodes that have yet to hear the verdict.
+    const auto* const canvassed = std::get_if<Canvassed>(&event);
+    if (canvassed == nullptr) return {};
+    return {succession_.on_canvass(canvassed->canvass, now)};
+  }
   if (const Duration absence = overslept(next_wake(), now); absence > 0s) {
     server_.last_heard = std::min(now, server_.last_heard + absence);
-    for (TimePoint* deadline : {&verdict_due_, teardown_deadline()}) {
+    for (TimePoint* deadline : {&verdict_due_, &server_.must_answer_by, teardown_deadline()}) {
       if (deadline != nullptr && *deadline != never) *deadline += absence;
     }
+    if (absence >= timing::redial) succession_.on_absence(now);
   }
   now_ = now;
   std::visit([this](auto& happened) { on(happened); }, event);
   if (!is_in<phase::Finished>()) check_deadlines();
+  advance_succession();
   return std::exchange(actions_, {});
 }
 
@@ -59,7 +67,8 @@ TimePoint Lifecycle::next_wake() const {
       [](const auto&) { return never; },
   };
   return std::min({std::visit(wake_of, phase_), server_.next_heartbeat, verdict_due_,
-                   join_deadline(), server_lost_at(), silence_warning_at(), finish_alone_at()});
+                   join_deadline(), server_lost_at(), silence_warning_at(), finish_alone_at(),
+                   server_.must_answer_by, succession_.next_wake()});
 }
 
 void Lifecycle::check_deadlines() {
@@ -81,6 +90,10 @@ void Lifecycle::check_deadlines() {
 void Lifecycle::on(Received& received) {
   server_.last_heard = now_;
   server_.has_answered = true;
+  server_.must_answer_by = never;
+  server_.how_lost = closed_for_good;
+  server_.why_resigned.reset();
+  succession_.on_heard(now_);
   own_verdict_.reset();
   if (std::exchange(server_.warned_of_silence, false))
     say(node_event::ServerAnswersAgain{}, Say::Topic::server);
@@ -92,6 +105,12 @@ void Lifecycle::on(Received& received) {
                  [&](inspection::Tell& tell) { actions_.emplace_back(std::move(tell)); },
                  [&](protocol::Assignment& assignment) { on(assignment); },
                  [&](protocol::Restart& restart) { on(restart); },
+                 [&](protocol::Roster& roster) { on(roster); },
+                 [&](protocol::Resigned& resigned) { on(resigned); },
+                 [&](protocol::Referral& referral) { on(referral); },
+                 [&](protocol::Drain release) { on(release); },
+                 [&](protocol::Inquiry& inquiry) { succession_.on_inquiry(inquiry.voter); },
+                 [&](protocol::Departed& word) { succession_.on_departed(word.id); },
                  [&](protocol::ShutdownFailures& failures) { on(failures); },
                  [&](protocol::ConsoleLead lead) { actions_.emplace_back(lead); },
                  [&](protocol::Survey& survey) {
@@ -174,7 +193,8 @@ void Lifecycle::on(Faulted& faulted) {
 
 void Lifecycle::on(Abandoned& abandoned) {
   if (verdict_ || (abandoned_ && abandoned_->ends_job)) return;
-  abandoned.ends_job = abandoned.ends_job || join_.hosts_server;
+  abandoned.ends_job =
+      abandoned.ends_job || (join_.hosts_server && !succession_.has_other_voters());
   abandoned_ = abandoned;
   if (abandoned.ends_job && has_started()) {
     send(protocol::Abort{abandoned.cause});
@@ -197,6 +217,10 @@ void Lifecycle::on(Prepared /*prepared*/) {
 
 // Only a second SIGINT means "now": schedulers send SIGTERM twice and still expect the grace.
 void Lifecycle::on(StopSignal stop) {
+  if (stop.is_for_this_node && can_drain()) {
+    drain(stop.signal);
+    return;
+  }
   if (stop.signal == SIGINT && now_ - first_interrupt_.value_or(now_) >= signal_echo) {
     kill_requested_ = true;
     send(protocol::Relay{SIGKILL});

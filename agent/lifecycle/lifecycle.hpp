@@ -8,6 +8,7 @@
 #include "agent/lifecycle/attempt_record.hpp"
 #include "agent/lifecycle/events.hpp"
 #include "agent/lifecycle/phases.hpp"
+#include "agent/lifecycle/succession.hpp"
 #include "rendezvous/analysis/job_evidence.hpp"
 
 namespace ddprun {
@@ -33,6 +34,8 @@ class Lifecycle {
   const lifecycle::phase::Any& current_phase() const { return phase_; }
 
  private:
+  static constexpr const char* closed_for_good = "closed its connection and did not come back";
+
   // The connection to the rendezvous server.
   struct Server {
     std::string name;
@@ -44,6 +47,9 @@ class Lifecycle {
     std::string trouble = "no answer";
     TimePoint next_heartbeat = never;
     std::optional<protocol::Peer> node;  // the node that hosts the server; absent if standalone
+    TimePoint must_answer_by = never;    // since another voter has lost it
+    std::string how_lost = closed_for_good;
+    std::optional<Cause> why_resigned;
   };
 
   // Supervising: in lifecycle.cpp.
@@ -85,6 +91,20 @@ class Lifecycle {
   void give_up_joining();
   Verdict judge_alone(NodeEvidence::Status server_status, std::string how) const;
   void conclude_alone(Verdict verdict, bool server_may_return);
+  Verdict measured(Verdict verdict) const;
+
+  // Replacing the server, and leaving a job that goes on: in lifecycle_takeover.cpp.
+  void on(protocol::Roster& roster);
+  void on(protocol::Resigned& resigned);
+  void on(protocol::Referral& referral);
+  void on(const lifecycle::Canvassed& canvassed);
+  void on(lifecycle::Answered& answered);
+  void on(const lifecycle::SeenToEnd& word);
+  void on(protocol::Drain release);
+  void advance_succession();
+  bool can_drain() const;
+  void drain(int signal);
+  TimePoint drain_deadline() const;
 
   // The end of an attempt: in lifecycle_ending.cpp.
   void on(lifecycle::Reprieved reprieve);
@@ -134,11 +154,13 @@ class Lifecycle {
 
   lifecycle::phase::Any phase_;
   Server server_;
+  Succession succession_;
   TimePoint began_;                                    // start of the first attempt
   std::optional<protocol::ResumeState> resume_state_;  // absent until this node is in an attempt
   AttemptRecord attempt_;
 
   std::optional<StopRequest> stop_;
+  std::optional<StopRequest> drain_;
   std::optional<lifecycle::Abandoned> abandoned_;
   std::optional<TimePoint> first_interrupt_;
   bool kill_requested_ = false;

@@ -47,7 +47,7 @@ void Lifecycle::on(protocol::Restart& restart) {
   state.attempt = std::max(state.attempt, restart.attempt);
   state.restarts = std::max(state.restarts, restart.restarts);
   state.is_over = true;
-  if (!stop_ && !abandoned_) verdict_due_ = never;
+  if (!stop_ && !abandoned_) verdict_due_ = drain_ ? drain_deadline() : never;
   if (!restart.is_late) remember(state.earlier, in_brief(restart.attempt, restart.verdict));
 
   const bool has_failed = !restart.verdict.succeeded();
@@ -188,7 +188,8 @@ void Lifecycle::finish() {
   ensure(verdict_.has_value(), "an agent finishes with a verdict");
   send(protocol::Bye{});
   phase_ = phase::Finished{};
-  actions_.emplace_back(Finish{verdict_.value_or(Verdict{}), verdict_is_shared_});
+  actions_.emplace_back(Finish{verdict_.value_or(Verdict{}), verdict_is_shared_,
+                               drain_ && !stop_ && !verdict_is_shared_});
 }
 
 }  // namespace ddprun

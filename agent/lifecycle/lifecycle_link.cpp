@@ -25,6 +25,8 @@ void Lifecycle::on(Connected& connected) {
   server_.is_connected = true;
   server_.connected_at = now_;
   server_.has_answered = false;
+  server_.must_answer_by = never;
+  succession_.on_connected(connected.hosts_server, connected.dialed_address);
   server_.trouble = "it accepts connections but does not answer";
   server_.next_heartbeat = now_ + timing::heartbeat(join_.terms.timeouts.node);
   join_.contact.dialed_address = std::move(connected.dialed_address);
@@ -36,6 +38,12 @@ void Lifecycle::on(Connected& connected) {
     join.waited = now_ - joining->since;
   if (resume_state_ && server_.node)
     join.resume_state = {resume_state_->attempt, resume_state_->is_over, resume_state_->restarts};
+  if (join.resume_state && resume_state_ && succession_.is_active()) {
+    // The roster has the rest, but may lack how the last attempt ended.
+    join.resume_state->held = resume_state_->held;
+    if (!resume_state_->earlier.empty())
+      join.resume_state->earlier = {resume_state_->earlier.back()};
+  }
   if (resume_state_ && !server_.node) {
     protocol::ResumeState& told = join.resume_state.emplace(*resume_state_);
     told.running_for = now_ - began_;
@@ -48,6 +56,7 @@ void Lifecycle::on(Connected& connected) {
 // Whatever was sent on the last connection may have been lost with it.
 void Lifecycle::repeat_state() {
   if (stop_) send(protocol::Stop{stop_->signal});
+  if (drain_) send(protocol::Drain{drain_->signal});
   if (abandoned_ && abandoned_->ends_job) send(protocol::Abort{abandoned_->cause});
   if (resume_state_ && !resume_state_->is_over) {
     const auto* const run = in<phase::Supervising>();
@@ -62,12 +71,18 @@ void Lifecycle::on(Disconnected& disconnected) {
   server_.is_connected = false;
   server_.next_heartbeat = never;
   server_.trouble = std::move(disconnected.reason);
-  set_status(fmt::format("waiting for {} ({})", server_.name, server_.trouble));
+  server_.must_answer_by = never;
+  succession_.on_disconnected(now_);
+  if (!succession_.is_active())
+    set_status(fmt::format("waiting for {} ({})", server_.name, server_.trouble));
   if (is_gathering() && attempt_.settling) gather(false);
 }
 
 void Lifecycle::on(protocol::Waiting& waiting) {
   auto* const joining = in<phase::Joining>();
+  // A server that has taken over will end the attempt, once the other nodes have come.
+  if (succession_.is_active() && is_supervising() && !stop_ && !abandoned_)
+    verdict_due_ = drain_ ? drain_deadline() : never;
   if (joining == nullptr) return;
   if (!waiting.run.empty()) {
     join_.run = std::move(waiting.run);
@@ -150,31 +165,32 @@ void Lifecycle::check_server() {
   } else if (now_ >= server_lost_at()) {
     on_server_lost();
   } else if (now_ >= verdict_due_) {
+    if (server_.is_connected) server_.how_lost = NodeEvidence{}.how_lost;
     conclude_alone(judge_alone(NodeEvidence::Status::silent, NodeEvidence{}.how_lost), true);
   } else if (now_ >= finish_alone_at()) {
     conclude_alone({}, false);
   }
 }
 
-// An embedded server that closed its connection has died with its node. A silent server may only be
-// cut off, and may return.
+// An embedded server that closed its connection has died with its node, though another may take
+// over. A silent server may only be cut off, and may return.
 void Lifecycle::on_server_lost() {
   if (!has_started() || outlives_server() || own_verdict_) {
     server_.connected_at = now_;
     actions_.emplace_back(Redial{});
   } else if (server_.has_answered) {
-    conclude_alone(judge_alone(NodeEvidence::Status::lost,
-                               "was silent for " + duration_text(join_.terms.timeouts.node)),
-                   true);
+    server_.how_lost = "was silent for " + duration_text(join_.terms.timeouts.node);
+    conclude_alone(judge_alone(NodeEvidence::Status::lost, server_.how_lost), true);
   } else {
-    conclude_alone(
-        judge_alone(NodeEvidence::Status::lost, "closed its connection and did not come back"),
-        false);
+    conclude_alone(judge_alone(NodeEvidence::Status::lost, server_.how_lost),
+                   succession_.is_active());
   }
 }
 
 void Lifecycle::give_up_joining() {
   if (own_verdict_) {
+    if (succession_.is_active())
+      own_verdict_->why_final = "too few of the nodes that vote were left to take over the server";
     conclude_alone(*own_verdict_, false);
     return;
   }
@@ -188,18 +204,19 @@ void Lifecycle::give_up_joining() {
             .ranks = has_started() ? attempt_.assignment.world_size : 0});
 }
 
-// Nobody elects a leader: each node that misses the server judges from what it has seen itself.
+// Each node that misses the server judges from what it has seen itself.
 Verdict Lifecycle::judge_alone(NodeEvidence::Status server_status, std::string how) const {
   JobEvidence file{.nodes = {{.node_rank = attempt_.assignment.node_rank,
                               .host = join_.host,
                               .status = NodeEvidence::Status::answered}},
-                   .stop = stop_};
+                   .stop = stop_ ? stop_ : drain_};
   if (is_supervising()) {
     file.nodes.front().as_of = attempt_.examined_at;
     file.nodes.front().workers = attempt_.evidence.value_or(std::vector<WorkerReport>());
     file.fault = attempt_.fault;
   }
   if (abandoned_ && !file.fault) file.fault = abandoned_->cause;
+  if (server_.why_resigned && !file.fault && !file.stop) file.fault = server_.why_resigned;
   if (server_.node) {
     file.nodes.push_back({.node_rank = server_.node->node_rank,
                           .host = server_.node->host,
@@ -216,7 +233,7 @@ Verdict Lifecycle::judge_alone(NodeEvidence::Status server_status, std::string h
 }
 
 void Lifecycle::conclude_alone(Verdict verdict, bool server_may_return) {
-  if (server_may_return && join_.terms.may_restart() && !stop_ && !abandoned_) {
+  if (server_may_return && join_.terms.may_restart() && !stop_ && !drain_ && !abandoned_) {
     say(node_event::AwaitingServer{verdict.causes.front(), join_.terms.timeouts.join});
     own_verdict_ = std::move(verdict);
     verdict_due_ = never;
@@ -225,6 +242,10 @@ void Lifecycle::conclude_alone(Verdict verdict, bool server_may_return) {
     return;
   }
   if (outlives_server()) say(node_event::JudgedAlone{});
+  conclude(measured(std::move(verdict)));
+}
+
+Verdict Lifecycle::measured(Verdict verdict) const {
   verdict.elapsed = now_ - began_;
   verdict.nodes = attempt_.assignment.node_count;
   verdict.ranks = attempt_.assignment.world_size;
@@ -232,7 +253,7 @@ void Lifecycle::conclude_alone(Verdict verdict, bool server_may_return) {
     verdict.attempts = resume_state_->attempt + 1;
     verdict.earlier = resume_state_->earlier;
   }
-  conclude(std::move(verdict));
+  return verdict;
 }
 
 }  // namespace ddprun

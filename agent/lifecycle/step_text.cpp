@@ -12,6 +12,8 @@ std::string cause_text(const Event& event) {
     return is_routine(received->message) ? "" : "Received " + type_name(received->message);
   if (const auto* const observed = std::get_if<Observed>(&event))
     return is_routine(observed->message) ? "" : "Observed " + type_name(observed->message);
+  if (const auto* const answered = std::get_if<Answered>(&event))
+    return answered->ballot ? "Answered by " + answered->voter.host : "";
   return std::holds_alternative<Tick>(event) ? "" : type_name(event);
 }
 

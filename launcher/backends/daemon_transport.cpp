@@ -38,6 +38,8 @@ class DaemonTransport : public Transport {
                                 done.is_busy ? "wait for that job, or ask for fewer GPUs" : "");
       cause.is_node_busy = done.is_busy;
       handlers.on_message(launcher_link::Ended{{.causes = {cause}}});
+    } else {
+      handlers.on_message(launcher_link::Gone{});
     }
     handlers.on_gone(
         {"its agent died", "look in the journal and in dmesg there for what killed it"});

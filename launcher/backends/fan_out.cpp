@@ -110,25 +110,30 @@ class Launcher {
 
   void on_message(int node, launcher_link::Message& message) {
     controller_.note_life(node);
-    std::visit(Overloaded{
-                   [&](const launcher_link::Output& output) { show(output); },
-                   [&](launcher_link::Server& server) {
-                     carry_out(controller_.on_server(std::move(server)));
-                   },
-                   [&](launcher_link::Ended& ended) {
-                     carry_out(controller_.on_ended(node, std::move(ended)));
-                   },
-                   [&](launcher_link::Started started) {
-                     carry_out(controller_.on_started(node, started.world_size));
-                   },
-                   [&](const launcher_link::NodeStatus& status) { steps_job_id_ = status.job_id; },
-                   [&](const launcher_link::Relayed& relayed) { record(relayed.open()); },
-                   [&](const launcher_link::Paused& paused) { offer_terminal(paused); },
-                   [&](launcher_link::WantsInput) { feed(node); },
-                   [&](const MissingOutput& missing) { console_.note_missing(missing); },
-                   [](const auto&) {},
-               },
-               message);
+    std::visit(
+        Overloaded{
+            [&](const launcher_link::Output& output) { show(output); },
+            [&](launcher_link::Server& server) {
+              carry_out(controller_.on_server(node, std::move(server)));
+            },
+            [&](const launcher_link::Voting& voting) { controller_.on_voting(node, voting); },
+            [&](const launcher_link::Gone& gone) {
+              carry_out(controller_.on_seen_to_end(node, gone.id));
+            },
+            [&](launcher_link::Ended& ended) {
+              carry_out(controller_.on_ended(node, std::move(ended)));
+            },
+            [&](launcher_link::Started started) {
+              carry_out(controller_.on_started(node, started.world_size));
+            },
+            [&](const launcher_link::NodeStatus& status) { steps_job_id_ = status.job_id; },
+            [&](const launcher_link::Relayed& relayed) { record(relayed.open()); },
+            [&](const launcher_link::Paused& paused) { offer_terminal(paused); },
+            [&](launcher_link::WantsInput) { feed(node); },
+            [&](const MissingOutput& missing) { console_.note_missing(missing); },
+            [](const auto&) {},
+        },
+        message);
   }
 
   void record(const protocol::Message& message) {
@@ -213,6 +218,7 @@ class Launcher {
     const std::vector<launcher_link::GivenSetting>& own = plan_.nodes[give.node].settings;
     order.settings.insert(order.settings.end(), own.begin(), own.end());
     order.server = std::move(give.server);
+    order.predecessor = std::move(give.predecessor);
     order.display = plan_.node_list.detaches ? Display{} : own_display();
     transports_[give.node]->send(order);
     if (is_held_) transports_[give.node]->send(launcher_link::Hold{true});

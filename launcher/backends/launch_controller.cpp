@@ -20,9 +20,38 @@ controller::Actions LaunchController::on_ready(int node) {
   return advance();
 }
 
-controller::Actions LaunchController::on_server(launcher_link::Server server) {
+controller::Actions LaunchController::on_server(int node, launcher_link::Server server) {
   server_ = std::move(server);
+  server_node_ = node;
+  // Only an agent that has voted can have been elected. Those that have joined find it themselves.
+  if (nodes_.at(node).has_voted) has_server_moved_ = true;
+  for (int each = 0; each < std::ssize(nodes_) && nodes_[node].has_voted; ++each) {
+    if (nodes_[each].stage == Stage::ordered && !nodes_[each].has_voted)
+      actions_.emplace_back(controller::Tell{each, *server_});
+  }
   return advance();
+}
+
+void LaunchController::on_voting(int node, const launcher_link::Voting& voting) {
+  nodes_.at(node).voter = voting.id;
+  nodes_[node].has_voted = true;
+  electorate_ = std::max(electorate_, voting.electorate);
+}
+
+controller::Actions LaunchController::on_seen_to_end(int node, const std::string& id) {
+  if (id.empty() || id == nodes_.at(node).voter) give_word(node);
+  return advance();
+}
+
+// Lets the other voters count without this node's agent. After the job's verdict, that would only
+// let a node that has missed it run the job again.
+void LaunchController::give_word(int node) {
+  const launcher_link::Gone word{std::exchange(nodes_.at(node).voter, {}), electorate_};
+  if (word.id.empty() || (best_ && best_->is_shared)) return;
+  for (int each = 0; each < std::ssize(nodes_); ++each) {
+    if (each != node && nodes_[each].stage == Stage::ordered && nodes_[each].has_voted)
+      actions_.emplace_back(controller::Tell{each, word});
+  }
 }
 
 controller::Actions LaunchController::on_started(int node, int world_size) {
@@ -45,6 +74,11 @@ controller::Actions LaunchController::on_ended(int node, launcher_link::Ended en
   }
   nodes_.at(node).stage = Stage::ended;
   const Verdict& verdict = ended.verdict;
+  if (!ended.is_shared) give_word(node);
+  if (ended.is_drained) {
+    drained_ = verdict;
+    return advance();
+  }
   if (verdict.nodes == 0 && !verdict.succeeded() && world_size_ > 0 && can_do_without(node)) {
     actions_.emplace_back(controller::Say{fmt::format(
         "the job goes on without {}: {}", node_list_.hosts[node], verdict.causes.front().summary)});
@@ -105,10 +139,9 @@ void LaunchController::leave(int node, const Departure& departure) {
 
 bool LaunchController::can_do_without(int node) const {
   const bool is_ending = stop_signal_ != 0 || !own_causes_.empty() || (best_ && best_->is_shared);
-  if (!node_list_.least_nodes || is_ending || node_list_.detaches ||
-      (node_list_.needs_server && node == 0))
-    return false;
+  if (!node_list_.least_nodes || is_ending || node_list_.detaches) return false;
   if (world_size_ > 0) return std::ranges::count(nodes_, Stage::ordered, &Node::stage) > 0;
+  if (node_list_.needs_server && node == 0) return false;
   const auto is_left = [&](const Node& each) { return &each != &nodes_[node] && !each.is_missed; };
   return node_list_.reopens && std::ranges::count_if(nodes_, is_left) >= node_list_.least_nodes;
 }
@@ -125,6 +158,9 @@ void LaunchController::do_without(int node, const std::string& why) {
   state.stage = Stage::unopened;
   state.silent_beats = 0;
   state.reopen_at = beats_ + std::min(++state.losses, longest_pause);
+  // The others may be waiting to hear whether the server has ended, which only a login can tell.
+  if (node == server_node_ && !state.voter.empty() && state.has_voted) state.reopen_at = beats_;
+  state.has_voted = false;
 }
 
 void LaunchController::say_what_is_missing(int node, const std::string& how) {
@@ -212,6 +248,14 @@ void LaunchController::say_who_is_missing() {
     actions_.emplace_back(controller::Say{"waiting to reach " + join(hosts, ", ")});
 }
 
+void LaunchController::give_order(int node) {
+  nodes_[node].stage = Stage::ordered;
+  actions_.emplace_back(controller::GiveOrder{
+      node, node_list_.needs_server ? server_ : std::nullopt, nodes_[node].voter});
+  // An endpoint or a port that the user has named would win over the order.
+  if (has_server_moved_ && server_) actions_.emplace_back(controller::Tell{node, *server_});
+}
+
 controller::Actions LaunchController::advance() {
   const bool is_deserted =
       world_size_ > 0 && std::ranges::count(nodes_, Stage::ordered, &Node::stage) == 0;
@@ -231,9 +275,7 @@ controller::Actions LaunchController::advance() {
       stage = node_list_.is_self_directed ? Stage::ordered : Stage::opening;
       actions_.emplace_back(controller::Open{node});
     } else if (stage == Stage::ready && (node == 0 || server_ || !node_list_.needs_server)) {
-      stage = Stage::ordered;
-      actions_.emplace_back(
-          controller::GiveOrder{node, node_list_.needs_server ? server_ : std::nullopt});
+      give_order(node);
     }
   }
 
@@ -251,7 +293,7 @@ Verdict LaunchController::final_verdict() const {
   const Verdict unheard{.elapsed = beats_ * launcher_link::heartbeat_interval,
                         .nodes = world_size_ > 0 ? static_cast<int>(nodes_.size()) : 0,
                         .ranks = world_size_};
-  Verdict verdict = best_ ? best_->verdict : unheard;
+  Verdict verdict = best_ ? best_->verdict : drained_.value_or(unheard);
   const bool is_shared = best_ && best_->is_shared;
   if (!is_shared && !own_causes_.empty()) verdict.causes = {own_causes_.front()};
   // The nodes know only that they were told to stop, and not by whom.

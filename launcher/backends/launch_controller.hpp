@@ -17,6 +17,7 @@ struct Open {
 struct GiveOrder {
   int node = 0;
   std::optional<launcher_link::Server> server;
+  std::string predecessor;
 };
 struct Tell {
   int node = 0;
@@ -65,7 +66,10 @@ class LaunchController {
 
   controller::Actions start();
   controller::Actions on_ready(int node);
-  controller::Actions on_server(launcher_link::Server server);
+  controller::Actions on_server(int node, launcher_link::Server server);
+  void on_voting(int node, const launcher_link::Voting& voting);
+  // An empty id means the node's present agent.
+  controller::Actions on_seen_to_end(int node, const std::string& id);
   controller::Actions on_started(int node, int world_size);
   controller::Actions on_ended(int node, launcher_link::Ended ended);
   controller::Actions on_gone(int node, const Departure& departure);
@@ -86,15 +90,19 @@ class LaunchController {
     Stage stage = Stage::unopened;
     int silent_beats = 0;
     bool has_started = false;
+    bool has_voted = false;  // its present agent has, or has had, a vote
     bool is_missed = false;
     int losses = 0;
     int refusals = 0;
     int reopen_at = 0;  // in beats
+    std::string voter;  // the id of its latest agent that has had a vote
   };
 
   void leave(int node, const Departure& departure);
   bool can_do_without(int node) const;
   void do_without(int node, const std::string& why);
+  void give_word(int node);
+  void give_order(int node);
   void dismiss(int node);
   void say_what_is_missing(int node, const std::string& how);
   Duration silence_limit() const;
@@ -107,6 +115,9 @@ class LaunchController {
   std::vector<Node> nodes_;
   controller::Actions actions_;
   std::optional<launcher_link::Server> server_;
+  int server_node_ = 0;
+  bool has_server_moved_ = false;
+  protocol::Epoch electorate_;
   int opening_limit_ = most_opening;
   int beats_ = 0;
   int world_size_ = 0;
@@ -114,6 +125,7 @@ class LaunchController {
   int interrupts_ = 0;
   std::vector<Cause> own_causes_;
   std::optional<launcher_link::Ended> best_;
+  std::optional<Verdict> drained_;  // of the last node that was drained
   std::optional<int> given_exit_code_;
   bool is_concluded_ = false;
 };

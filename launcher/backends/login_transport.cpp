@@ -19,19 +19,26 @@ class LoginTransport : public Transport {
                 [on_message = handlers_.on_message](const std::string& lines) {
                   on_message(launcher_link::Output{StandardStream::err, -1, "", lines});
                 },
-                handlers_.on_gone}) {}
+                [this, way = plan.node.way](Departure how) { on_gone(way, std::move(how)); }}) {}
 
   void send(const launcher_link::Message& message) override {
     login_.write(launcher_link::encode(message));
   }
 
  private:
+  // An ssh that exits may only have lost its connection.
+  void on_gone(NodeAddress::Way way, Departure how) {
+    const Handlers handlers = handlers_;
+    if (way == NodeAddress::Way::local) handlers.on_message(launcher_link::Gone{});
+    handlers.on_gone(std::move(how));
+  }
+
   void on_data(std::string_view bytes) {
     frames_.feed(bytes);
     net::deliver_messages(
         frames_, lifetime_, launcher_link::decode, handlers_.on_message,
-        [on_gone = handlers_.on_gone](const protocol::ProtocolError& error) {
-          on_gone({error.what(), "install the same release of ddprun on every node"});
+        [leave = handlers_.on_gone](const protocol::ProtocolError& error) {
+          leave({error.what(), "install the same release of ddprun on every node"});
         });
   }
 

@@ -13,6 +13,7 @@
 #include <fmt/core.h>
 
 #include "agent/core/agent.hpp"
+#include "agent/launcher_link/control_socket.hpp"
 #include "agent/workers/worker_command.hpp"
 #include "launcher/backends/run_node.hpp"
 #include "launcher/daemon/daemon_link.hpp"
@@ -29,6 +30,7 @@
 #include "launcher/system/account.hpp"
 #include "rendezvous/analysis/causes.hpp"
 #include "rendezvous/base/descriptors.hpp"
+#include "rendezvous/net/local_socket.hpp"
 #include "rendezvous/net/tls.hpp"
 
 namespace ddprun {
@@ -144,6 +146,7 @@ RunPlan plan_order(const launcher_link::Order& order, Installation installation)
   RendezvousConfig& rendezvous = config.rendezvous;
   rendezvous.key = order.secret;
   if (!chooses_endpoint) return plan;
+  rendezvous.is_endpoint_lasting = false;
   rendezvous.loopback_only = order.on_one_machine;
   rendezvous.fixed_master_port = names_port;
   rendezvous.hosting =
@@ -209,6 +212,9 @@ int run_as_node() {
     }
     const auto* const order = std::get_if<launcher_link::Order>(&*message);
     if (order == nullptr) return exit_code::infrastructure;
+    // An agent holds the name of its control socket for as long as it lives.
+    if (!order->predecessor.empty() && net::listen_local(own_jobs_prefix() + order->predecessor))
+      write_to_launcher(launcher_link::encode(launcher_link::Gone{order->predecessor}));
     take_on_surroundings(*order);
     AgentConfig config = plan_order(*order, installation).agent;
     config.launcher_link.emplace(rearrange_stdin(std::move(reader), order->display)).reached_at =

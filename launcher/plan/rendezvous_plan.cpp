@@ -106,6 +106,7 @@ std::string plan_rendezvous(const JobSpec& spec, AgentConfig& config) {
     if (is_static && config.node_rank)
       rendezvous.hosting = config.node_rank == 0 ? Hosting::always : Hosting::elsewhere;
     rendezvous.fixed_master_port = is_static;
+    rendezvous.survives_server = protocol::may_restart(config.nodes, spec.restart_policy());
     rendezvous.loopback_only = !is_named;
     if (!is_named) {
       config.notes.push_back(fmt::format(

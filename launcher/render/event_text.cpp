@@ -83,6 +83,11 @@ Remarks remarks_on(const job_event::NodesAbsent& absent) {
        " did not come back to the rendezvous server, so the verdict will cover only the others"}};
 }
 
+Remarks remarks_on(const job_event::ServerMoved& server) {
+  return {{fmt::format("{0} has taken over the rendezvous server from {1}, on port {2}",
+                       server.host, server.from, server.port)}};
+}
+
 Remarks remarks_on(const job_event::NodeRankRepeated& repeat) {
   return {{fmt::format("--node-rank {} is repeated, so it is ignored, as c10d does",
                        repeat.node_rank)}};

@@ -13,14 +13,15 @@ namespace {
 
 // A node that searches several ports sends its proofs to whoever listens on each. Signing the port
 // too stops that listener from replaying them to the real server.
-std::string claim_text(const RendezvousConfig& plan, const std::string& token) {
-  return fmt::format("ddprun node {} at {}", token,
+std::string claim_text(const RendezvousConfig& plan, const protocol::Join& join) {
+  if (join.is_herald) return fmt::format("ddprun server at {}", join.contact.vote_port);
+  return fmt::format("ddprun node {} at {}", join.token,
                      plan.spare_ports.empty() ? 0 : plan.endpoint.port);
 }
 
-std::string home_proof(const RendezvousConfig& plan, const std::string& token) {
+std::string home_proof(const RendezvousConfig& plan, const protocol::Join& join) {
   try {
-    return plan.home_secret.empty() ? "" : net::sign(plan.home_secret, claim_text(plan, token));
+    return plan.home_secret.empty() ? "" : net::sign(plan.home_secret, claim_text(plan, join));
   } catch (const net::TlsError&) {
     return {};
   }
@@ -28,14 +29,14 @@ std::string home_proof(const RendezvousConfig& plan, const std::string& token) {
 
 }  // namespace
 
-protocol::Proofs make_proofs(const RendezvousConfig& plan, const std::string& token) {
-  return {home_proof(plan, token),
-          plan.munge_socket ? net::munge_sign(*plan.munge_socket, claim_text(plan, token)) : ""};
+protocol::Proofs make_proofs(const RendezvousConfig& plan, const protocol::Join& join) {
+  return {home_proof(plan, join),
+          plan.munge_socket ? net::munge_sign(*plan.munge_socket, claim_text(plan, join)) : ""};
 }
 
 NodeCheck::NodeCheck(RendezvousConfig plan)
     : plan_(std::move(plan)),
-      slurm_vouches_(plan_.step_size > 0 && !make_proofs(plan_, "").of_munge.empty()) {}
+      slurm_vouches_(plan_.step_size > 0 && !make_proofs(plan_, {}).of_munge.empty()) {}
 
 UserCheck NodeCheck::operator()(const net::Stream& link, const protocol::Join& join) {
   if (!plan_.key.empty() || link.remote_address().empty()) return {};
@@ -54,12 +55,12 @@ UserCheck NodeCheck::operator()(const net::Stream& link, const protocol::Join& j
 
 bool NodeCheck::has_proof(const protocol::Join& join) const {
   // Compare HMACs of both values, to prevent a timing attack.
-  const std::string expected = home_proof(plan_, join.token);
+  const std::string expected = home_proof(plan_, join);
   if (!expected.empty() &&
       net::sign(plan_.home_secret, expected) == net::sign(plan_.home_secret, join.proofs.of_home))
     return true;
-  return plan_.munge_socket && net::munge_confirms(*plan_.munge_socket, join.proofs.of_munge,
-                                                   claim_text(plan_, join.token));
+  return plan_.munge_socket &&
+         net::munge_confirms(*plan_.munge_socket, join.proofs.of_munge, claim_text(plan_, join));
 }
 
 // A job that cannot restart takes no latecomers anyway, and its nodes do not name their places.

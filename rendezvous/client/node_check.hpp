@@ -9,7 +9,7 @@
 namespace ddprun {
 
 // The proofs of identity that a node sends to the server at the plan's endpoint.
-protocol::Proofs make_proofs(const RendezvousConfig& plan, const std::string& token);
+protocol::Proofs make_proofs(const RendezvousConfig& plan, const protocol::Join& join);
 
 // Checks, for an embedded server, that a joining node runs as the job's user. docs/security.md has
 // the rules.

@@ -7,11 +7,13 @@
 #include <fmt/core.h>
 
 #include "rendezvous/analysis/causes.hpp"
+#include "rendezvous/base/text.hpp"
 #include "rendezvous/client/node_check.hpp"
 #include "rendezvous/coordinator/admission.hpp"
 #include "rendezvous/net/background.hpp"
 #include "rendezvous/net/interfaces.hpp"
 #include "rendezvous/net/port_holder.hpp"
+#include "rendezvous/protocol/timing.hpp"
 
 namespace ddprun {
 namespace {
@@ -60,17 +62,46 @@ void RendezvousClient::open() {
   connect();
 }
 
+RendezvousServer& RendezvousClient::server() {
+  if (!server_) {
+    server_ = std::make_unique<RendezvousServer>(
+        loop_, std::nullopt, rejections_,
+        RendezvousServer::Handlers{std::bind_front(&RendezvousClient::identify, this),
+                                   handlers_.on_notice,
+                                   std::bind_front(&RendezvousClient::on_canvass, this),
+                                   std::bind_front(&RendezvousClient::on_visitor, this)});
+  }
+  return *server_;
+}
+
+void RendezvousClient::admit_agents(PortMultiplexer& port) {
+  port.admit_agents([this](std::unique_ptr<net::Stream> stream,
+                           std::string_view bytes) { server().serve(std::move(stream), bytes); },
+                    plan_.key);
+}
+
+// A job that began at this endpoint may be running on under another server, which will call.
 void RendezvousClient::start_server() {
-  server_ = std::make_unique<RendezvousServer>(
-      loop_, JobRegistry(plan_.job_id), rejections_,
-      RendezvousServer::Handlers{NodeCheck(plan_), handlers_.on_notice});
+  const bool may_be_replacement = plan_.survives_server && (plan_.hosting == Hosting::always ||
+                                                            plan_.hosting == Hosting::if_local);
+  const TimePoint wary_until =
+      may_be_replacement ? Clock::now() + timing::listen_for_job : TimePoint();
+  node_check_.emplace(plan_);
+  server().host(JobRegistry(Coordinator(plan_.job_id, false, wary_until)));
+}
+
+int RendezvousClient::server_port() const {
+  const PortMultiplexer* const port = port_mux_ ? port_mux_.get() : vote_mux_.get();
+  return hosts_server() && port != nullptr ? port->port() : 0;
 }
 
 void RendezvousClient::send(protocol::Message message, int attempt) {
   if (auto* const join = std::get_if<protocol::Join>(&message)) {
     join->is_searching = is_searching();
-    if (!server_) join->proofs = make_proofs(plan_, join->token);
+    if (!hosts_server()) join->proofs = make_proofs(plan_, *join);
+    prepare_to_vote(*join);
     rival_join_ = *join;
+    if (hosts_server() && plan_.survives_server) join->vote_secret = random_hex(32);
   }
   if (link_) link_->send(std::move(message), attempt);
 }
@@ -84,6 +115,8 @@ void RendezvousClient::close(const net::Callback& done) {
   dial_.reset();
   link_.reset();
   rival_link_.reset();
+  calls_.clear();
+  herald_.reset();
   if (server_) {
     server_->when_done(done);
   } else {
@@ -93,7 +126,9 @@ void RendezvousClient::close(const net::Callback& done) {
 
 void RendezvousClient::connect() {
   const bool is_amid_ports = ports_tried_ % (plan_.spare_ports.size() + 1) != 0;
-  if (server_) {
+  // The server that this agent was referred to is gone, so it waits for the next to call.
+  if (port_mux_ && !hosts_server() && secret_.empty()) start_server();
+  if (hosts_server()) {
     auto [near, far] = net::Stream::pair(loop_);
     server_->serve(std::move(far), {});
     attach(std::move(near), {});
@@ -131,20 +166,25 @@ void RendezvousClient::host_or_dial() {
   waits_for_own_machine_ = plan_.hosting == Hosting::elsewhere && !job_has_started_ &&
                            !plan_.endpoint.is_loopback() && plan_.fixed_master_port &&
                            net::names_this_machine(resolution_.addresses);
+  dial(resolution_.addresses, plan_.endpoint.port, true);
+}
+
+void RendezvousClient::dial(const std::vector<std::string>& addresses, int port, bool is_endpoint) {
   dial_ = std::make_unique<net::Dial>(
-      loop_, resolution_.addresses, plan_.endpoint.port, dial_timeout,
-      [this](std::unique_ptr<net::Stream> stream, const std::string& error) {
+      loop_, addresses, port, dial_timeout,
+      [this, port, is_endpoint](std::unique_ptr<net::Stream> stream, const std::string& error) {
         if (!stream) {
           retry(error + (waits_for_own_machine_
                              ? "; that address is this machine's, but this is not node rank 0"
                              : ""));
           return;
         }
-        resolution_.addresses = {stream->remote_address()};
+        linked_to_ = {stream->remote_address(), port};
+        if (is_endpoint) resolution_.addresses = {linked_to_.address};
         if (!plan_.key.empty()) stream->secure_as_client(plan_.key);
         if (is_searching())
           port_check_.after(stranger_on_spare_port, [this] { retry("no answer"); });
-        attach(std::move(stream), resolution_.addresses.front());
+        attach(std::move(stream), linked_to_.address);
       });
 }
 
@@ -165,11 +205,7 @@ bool RendezvousClient::try_to_host() {
     return false;
   }
   start_server();
-  port_mux_->admit_agents(
-      [this](std::unique_ptr<net::Stream> stream, std::string_view bytes) {
-        server_->serve(std::move(stream), bytes);
-      },
-      plan_.key);
+  admit_agents(*port_mux_);
   if (plan_.hosting == Hosting::always) resolve_then(&RendezvousClient::consider_rival);
   connect();
   return true;
@@ -187,6 +223,7 @@ void RendezvousClient::attach(std::unique_ptr<net::Stream> stream,
 }
 
 void RendezvousClient::on_message(protocol::Message message) {
+  if (keeps_to_itself(message)) return;
   retry_delay_ = 0s;
   port_taken_since_.reset();
   port_check_.cancel();
@@ -239,6 +276,11 @@ void RendezvousClient::retry(const std::string& reason) {
     }
   }
   link_.reset();
+  if (!secret_.empty() && !hosts_server()) {
+    dial_.reset();
+    handlers_.on_disconnected(shown);
+    return;
+  }
   // Jitter keeps thousands of agents from returning in step.
   retry_.after(retry_delay_ * std::uniform_int_distribution(50, 150)(jitter_) / 100,
                [this] { connect(); });
@@ -283,7 +325,7 @@ void RendezvousClient::on_rivals_answer(protocol::Message message) {
   }
   rival_link_.reset();
   port_mux_.reset();
-  server_.reset();
+  stop_serving();
   plan_.hosting = Hosting::elsewhere;
   retry("a standalone server is there");
 }
@@ -291,7 +333,7 @@ void RendezvousClient::on_rivals_answer(protocol::Message message) {
 void RendezvousClient::seek_rival() {
   if (job_has_started_ || !rival_join_) return;
   rival_join_->seeking_rival = true;
-  rival_join_->proofs = make_proofs(plan_, rival_join_->token);
+  rival_join_->proofs = make_proofs(plan_, *rival_join_);
   const auto try_again = [this](const auto&...) {
     rival_link_.reset();
     retry_.after(2 * slowest_retry, [this] { seek_rival(); });

@@ -25,6 +25,9 @@ struct RendezvousConfig {
   bool fixed_master_port = false;  // MASTER_PORT is the endpoint's port
   std::string key;                 // empty: connections are plain
 
+  bool survives_server = false;     // the job may restart, so another node can take the server over
+  bool is_endpoint_lasting = true;  // the user chose it, and may start a replacement there
+
   // Also dialled, if the endpoint's host is an address or does not resolve.
   std::vector<std::string> other_addresses;
   // If the endpoint's port is taken the server moves to one of these, and agents search them all.

@@ -25,6 +25,11 @@ class AccessControl {
     return programs_.contains(join.terms.program);
   }
 
+  // Whether nodes on several machines have all shown the secret in the user's home.
+  bool is_home_shared() const { return has_proven_peer_ && !has_unproven_node_; }
+  // For a server that takes over, and must be as strict as the old one.
+  void inherit(bool was_home_shared) { has_proven_peer_ = was_home_shared; }
+
  private:
   std::optional<unsigned> user_;
   bool has_unproven_node_ = false;

@@ -36,9 +36,11 @@ bool is_impossible(const protocol::ResumeState& resume_state, int most_nodes) {
 bool is_malformed(const protocol::Join& join) {
   const auto too_long = [](const std::string& name) { return name.size() > longest_name; };
   constexpr std::size_t most_codes = 255;
+  constexpr int highest_port = 65535;
   const int workers = join.workers.value_or(1);
   return join.token.empty() || join.host.empty() || too_long(join.token) || too_long(join.host) ||
          join.id.empty() || too_long(join.id) || too_long(join.store_secret) ||
+         too_long(join.vote_secret) || join.contact.vote_port > highest_port ||
          too_long(join.role) || too_long(join.contact.dialed_address) ||
          too_long(join.contact.advertised_address) || join.terms.nodes.min < 1 ||
          join.terms.nodes.max < join.terms.nodes.min ||

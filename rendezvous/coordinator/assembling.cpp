@@ -16,6 +16,7 @@ Transition Assembling::add(const Member& member) {
     last_call_ = job_.now + join.terms.timeouts.last_call;
   if (job_.pool.is_full() && (!join.terms.may_restart() || job_.now >= job_.pause_until))
     return StartAttempt{};
+  if (job_.pool.is_full()) job_.check_by(job_.pause_until);
   // Computing the status visits every node, so large jobs reuse the last announced status.
   constexpr std::size_t crowd = 64;
   job_.send(member, protocol::Waiting{job_.members.size() <= crowd ? job_.pool.status()

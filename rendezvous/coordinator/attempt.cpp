@@ -35,7 +35,7 @@ Attempt::Attempt(JobState& job) : job_(job), began_(job.now) {
   if (assignments.front().server_node) job.server_node = assignments.front().server_node;
   job.node_count = assignments.front().node_count;
   job.world_size = assignments.front().world_size;
-  job.absent_until = never;
+  if (job.stands_alone) job.absent_until = never;
   job.warnings.clear();
   job.log_arrivals();
 
@@ -128,7 +128,7 @@ int Attempt::pass_on(const inspection::Ask& ask) {
 
 // No worker starts before every node has passed its checks and node 0 serves the store.
 void Attempt::on_ready(Member& member) {
-  if (collector_ || job_.absent_until != never) return;
+  if (collector_ || (job_.stands_alone && job_.absent_until != never)) return;
   // In a resumed job, the others may have started before the server went away.
   if (!stand_ins_.empty() || ready_nodes_ == job_.node_count) {
     job_.send(member, protocol::Start{});
@@ -175,6 +175,10 @@ void Attempt::on_abort(Cause cause) {
   collect_failure().record_fault(std::move(cause));
 }
 
+void Attempt::on_drain(const Member& member) {
+  if (drained_host_.empty()) drained_host_ = member.join.host;
+}
+
 // The first call asks every node for its evidence.
 FailureCollector& Attempt::collect_failure(bool settle) {
   if (collector_) {
@@ -217,7 +221,7 @@ TimePoint Attempt::next_wake() const {
 
 Transition Attempt::advance() {
   if (post_mortem_) {
-    if (!is_last_ && job_.now < post_mortem_->until) return std::nullopt;
+    if (!is_last_ && drained_host_.empty() && job_.now < post_mortem_->until) return std::nullopt;
     return restart_or_end(std::move(post_mortem_->verdict));
   }
   const int excused = job_.absent_until == never ? absent_nodes_ : 0;
@@ -228,7 +232,10 @@ Transition Attempt::advance() {
   } else if (std::optional<Cause> hang = progress_.advance()) {
     collect_failure().record_fault(std::move(*hang));
   }
-  return collector_ ? conclude_failure(*collector_) : grow_if_due();
+  if (collector_) return conclude_failure(*collector_);
+  return drained_host_.empty()
+             ? grow_if_due()
+             : resize("the job goes on without " + drained_host_ + ", which was asked to leave");
 }
 
 Transition Attempt::conclude_success() {
@@ -283,13 +290,14 @@ Transition Attempt::grow_if_due() {
   growth_due_ = std::min(growth_due_, job_.now + wait);
   job_.check_by(growth_due_);
   if (job_.now < growth_due_) return std::nullopt;
+  return resize(fmt::format("the job grows from {} to {} nodes", job_.node_count, size));
+}
+
+Transition Attempt::resize(std::string why) {
   const Verdict verdict = measured({});
   job_.recovery.after_growth(job_.attempt, verdict);
   return EndAttempt{
-      {.verdict = verdict,
-       .plan = fmt::format("the job grows from {} to {} nodes; its workers get SIGTERM, and "
-                           "start again",
-                           job_.node_count, size)}};
+      {.verdict = verdict, .plan = std::move(why) + "; its workers get SIGTERM, and start again"}};
 }
 
 Verdict Attempt::measured(Verdict verdict) const {

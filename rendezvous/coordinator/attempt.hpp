@@ -32,6 +32,8 @@ class Attempt {
   // These end the job, even if restarts are left.
   void on_stop(const StopRequest& request);
   void on_abort(Cause cause);
+  // Ends the attempt as for a resize, unless it has failed already.
+  void on_drain(const Member& member);
 
   // Passes a viewer's request on to the nodes that it concerns, and returns their number.
   int pass_on(const inspection::Ask& ask);
@@ -69,6 +71,7 @@ class Attempt {
   Transition restart_or_end(Verdict verdict);
   Transition conclude_success();
   Transition grow_if_due();
+  Transition resize(std::string why);
   Verdict measured(Verdict verdict) const;
 
   JobState& job_;
@@ -80,6 +83,7 @@ class Attempt {
   int finished_nodes_ = 0;
   bool any_rank_finished_ = false;
   TimePoint growth_due_ = never;
+  std::string drained_host_;
   KeyValueStore store_;
   SoftwareList software_;
   ProgressMonitor progress_{job_, nodes_};

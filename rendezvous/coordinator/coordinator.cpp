@@ -22,26 +22,99 @@ using coordinator::Assembling;
 using coordinator::Attempt;
 using coordinator::Ended;
 using coordinator::Recovering;
+using coordinator::TakingOver;
+
+Coordinator::Coordinator(std::string job_id, const Inheritance& inheritance,
+                         const protocol::Join& own, TimePoint now)
+    : Coordinator(std::move(job_id)) {
+  job_->now = now;
+  job_->phase.emplace<TakingOver>(*job_, inheritance, own);
+  job_->electorate.inherit(inheritance);
+}
 
 std::vector<coordinator::Action> Coordinator::step(coordinator::Event event, TimePoint now) {
+  if (last_word_) {
+    const auto* const received = std::get_if<coordinator::Received>(&event);
+    if (received == nullptr) return {};
+    return {coordinator::Send{{received->link}, *last_word_}, coordinator::Close{received->link}};
+  }
   job_->now = now;
   const std::size_t phase_before = job_->phase.index();
   if (is_tracing()) trace_event(event);
   if (const Duration absence = overslept(next_wake(), now); absence > 0s) forgive(absence);
   std::visit([this](auto& happened) { on(happened); }, event);
-  if (now >= job_->next_check) check_deadlines();
-
-  // Each of these may lead to the next.
-  if (auto* const attempt = job_->in<Attempt>()) job_->go(attempt->advance());
-  if (auto* const recovering = job_->in<Recovering>()) job_->go(recovering->advance());
-  if (const auto* const ended = job_->in<Ended>()) is_done_ = ended->is_done();
+  if (now >= job_->next_check && !last_word_) check_deadlines();
+  if (!last_word_) advance();
   if (is_tracing() && job_->phase.index() != phase_before)
     job_->log(trace_line("server", "now " + type_name(job_->phase)));
   return std::exchange(job_->actions, {});
 }
 
+// Each of these may lead to the next.
+void Coordinator::advance() {
+  coordinator::Electorate& electorate = job_->electorate;
+  if (auto* const takeover = job_->in<TakingOver>()) {
+    electorate.advance();
+    if (electorate.is_established()) job_->go(takeover->advance());
+  }
+  if (job_->absent_until != never && !job_->is_in<TakingOver>() && electorate.has_all_returned())
+    job_->absent_until = never;
+  if (auto* const attempt = job_->in<Attempt>()) job_->go(attempt->advance());
+  // An attempt that has failed is judged first, so that its nodes hear why.
+  if (std::optional<Cause> cause = electorate.why_outvoted();
+      cause && !has_ended() && !job_->has_failed()) {
+    resign(protocol::Resigned{std::move(*cause)});
+    return;
+  }
+  if (auto* const recovering = job_->in<Recovering>()) job_->go(recovering->advance());
+  if (const auto* const ended = job_->in<Ended>()) {
+    is_done_ = ended->is_done();
+    return;
+  }
+  electorate.advance();
+  if (has_drained_nodes_ && !job_->is_in<TakingOver>() && !job_->members.is_any_clearing())
+    release_drained();
+}
+
+// A drained node stays until every node's workers are gone, because they may need its store. The
+// server's own node goes last, once the voters know that the others have gone.
+void Coordinator::release_drained() {
+  const Member* own = nullptr;
+  bool awaits_others = false;
+  for (auto& [token, member] : job_->members) {
+    if (!member.drain || member.gone) continue;
+    if (member.join.hosts_server) {
+      own = &member;
+      continue;
+    }
+    awaits_others = true;
+    if (!member.is_running && !std::exchange(member.is_released, true))
+      job_->send(member, protocol::Drain{*member.drain});
+  }
+  has_drained_nodes_ = awaits_others || own != nullptr;
+  if (own == nullptr || awaits_others || !job_->is_in<Recovering>()) return;
+  const int signal = own->drain.value_or(0);
+  if (!job_->electorate.has_successor()) {
+    job_->go(coordinator::end_for(stop_cause({signal, own->last_rank, own->join.host})));
+  } else if (job_->electorate.is_settled()) {
+    job_->send(*own, protocol::Drain{signal});
+  }
+}
+
+void Coordinator::resign(protocol::Message last_word) {
+  job_->broadcast(last_word);
+  for (auto& [token, member] : job_->members) job_->unlink(member);
+  last_word_ = std::move(last_word);
+}
+
+// The server's own word that it has gone lets the others go on even if they are only half.
+void Coordinator::on(coordinator::Leaving /*leaving*/) {
+  if (!has_ended() && job_->electorate.is_active())
+    resign(protocol::Departed{job_->electorate.own_id()});
+}
+
 TimePoint Coordinator::next_wake() const {
-  if (is_done_) return never;
+  if (is_done_ || last_word_) return never;
   const auto* const attempt = job_->in<Attempt>();
   return std::min(job_->next_check, attempt != nullptr ? attempt->next_wake() : never);
 }
@@ -69,6 +142,10 @@ void Coordinator::on(coordinator::Received& received) {
         .handle(received.envelope.job_id,
                 {std::move(*join), std::move(received.addresses), std::move(received.identity)});
   } else {
+    // The nodes of an earlier job are electing a server, which will call here once they have.
+    if (std::holds_alternative<protocol::Canvass>(received.envelope.message) && !has_started() &&
+        !std::exchange(has_heard_of_job_, true))
+      job_->pause_until = std::max(job_->pause_until, job_->now + 2 * timing::call);
     on(coordinator::Closed{received.link});
     job_->close(received.link);
   }
@@ -100,7 +177,10 @@ void Coordinator::on_message(Member& member, protocol::Envelope& envelope) {
   std::visit(
       Overloaded{
           [&](protocol::Heartbeat beat) { job_->send(member, beat); },
-          [&](protocol::Bye) { lose(member, "gave up waiting for the rendezvous server"); },
+          [&](protocol::Bye) { on_goodbye(member); },
+          [&](protocol::Drain drain) { on_drain(member, drain.signal); },
+          [&](protocol::Recorded note) { job_->electorate.on_recorded(member, note.epoch); },
+          [&](const protocol::Departed& word) { job_->electorate.on_departed(member, word.id); },
           [&](protocol::Relay relay) { on_relay(member, relay.signal); },
           [&](protocol::Stop stop) { on_stop(member, stop.signal); },
           [&](const MissingOutput& missing) {
@@ -141,10 +221,38 @@ void Coordinator::on_stop(const Member& member, int signal) {
   }
 }
 
+// With nobody left to go on, or to take over the server, a drain is a stop.
+void Coordinator::on_drain(Member& member, int signal) {
+  if (!has_started() || has_ended()) return;
+  member.drain = signal;
+  member.is_released = false;
+  has_drained_nodes_ = true;
+  job_->reassess(member);
+  const bool is_anyone_left = std::ranges::any_of(
+      job_->members, [](const auto& entry) { return !entry.second.drain && !entry.second.gone; });
+  const bool hosts_server = member.join.hosts_server;
+  if (!is_anyone_left || (hosts_server && !job_->electorate.has_successor())) {
+    on_stop(member, signal);
+    return;
+  }
+  job_->is_server_leaving = job_->is_server_leaving || hosts_server;
+  auto* const attempt = job_->in<Attempt>();
+  if (attempt != nullptr && (member.is_running || hosts_server)) attempt->on_drain(member);
+}
+
+void Coordinator::on_goodbye(Member& member) {
+  if (member.join.hosts_server && !has_ended() && job_->electorate.is_active()) {
+    on(coordinator::Leaving{});
+    return;
+  }
+  job_->electorate.on_goodbye(member);
+  lose(member, member.drain ? "was asked to leave" : "gave up waiting for the rendezvous server");
+}
+
 void Coordinator::on_abort(Cause cause) {
   if (auto* const attempt = job_->in<Attempt>()) {
     attempt->on_abort(std::move(cause));
-  } else if (job_->is_in<Recovering>()) {
+  } else if (job_->is_in<Recovering>() || job_->is_in<TakingOver>()) {
     job_->go(coordinator::end_for(std::move(cause)));
   }
 }
@@ -193,7 +301,7 @@ void Coordinator::check_deadlines() {
   if (attempt != nullptr) attempt->check_deadlines();
   if (job.now >= job.absent_until) {
     job.absent_until = never;
-    if (attempt != nullptr) attempt->stop_waiting_for_absent();
+    if (attempt != nullptr && job.stands_alone) attempt->stop_waiting_for_absent();
   }
   job.check_by(job.absent_until);
   if (auto* const ended = job.in<Ended>()) ended->check_deadlines();
@@ -203,7 +311,7 @@ void Coordinator::check_deadlines() {
 void Coordinator::check_silence(Member& member) {
   if (member.gone) return;
   const Duration node_timeout = member.join.terms.timeouts.node;
-  const bool is_recovering = job_->is_in<Recovering>();
+  const bool is_recovering = job_->is_in<Recovering>() || job_->is_in<TakingOver>();
   // Once an attempt is over, wrongly declaring a node lost cannot end a healthy job, so the limit
   // is shorter.
   Duration limit =
@@ -253,7 +361,7 @@ void Coordinator::lose(Member& member, const std::string& how) {
       std::get<Attempt>(job_->phase).on_loss(member, how, member.last_heard);
   } else {
     const job_event::NodeLost loss{member.join.host, how};
-    const bool is_missed = member.last_rank.has_value();
+    const bool is_missed = member.last_rank && !member.drain;
     job_->withdraw(member);
     if (is_missed) job_->announce(loss);
   }

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "rendezvous/coordinator/events.hpp"
 #include "rendezvous/coordinator/phases.hpp"
+#include "rendezvous/coordinator/quorum.hpp"
 #include "rendezvous/coordinator/signal_relay.hpp"
 
 namespace ddprun {
@@ -19,6 +21,10 @@ class Coordinator {
   // instance, whose nodes need time to reconnect.
   explicit Coordinator(std::string job_id, bool stands_alone = false, TimePoint wary_until = {})
       : job_(std::make_unique<coordinator::Job>(std::move(job_id), stands_alone, wary_until)) {}
+
+  // For a server that was elected. `own` is the join of the node that hosts it.
+  Coordinator(std::string job_id, const Inheritance& inheritance, const protocol::Join& own,
+              TimePoint now);
 
   std::vector<coordinator::Action> step(coordinator::Event event, TimePoint now);
 
@@ -49,13 +55,19 @@ class Coordinator {
   void on(const coordinator::ForeignJoin& foreign);
   void on(coordinator::Closed closed);
   void on(coordinator::Tick /*tick*/) {}
+  void on(coordinator::Leaving leaving);
   void on_message(Member& member, protocol::Envelope& envelope);
   void on_stop(const Member& member, int signal);
+  void on_drain(Member& member, int signal);
+  void on_goodbye(Member& member);
   void on_abort(Cause cause);
   void on_relay(const Member& member, int signal);
   void on_ask(const Member& member, inspection::Ask& ask);
   void on_cleared(Member& member, const protocol::Cleared& cleared, int of_attempt);
 
+  void advance();
+  void release_drained();
+  void resign(protocol::Message last_word);
   void check_deadlines();
   void check_silence(Member& member);
   void lose(Member& member, const std::string& how);
@@ -65,6 +77,9 @@ class Coordinator {
   std::unique_ptr<coordinator::Job> job_;
   SignalRelay relay_;
   bool is_done_ = false;
+  bool has_heard_of_job_ = false;  // of one that ran at this endpoint before this server
+  bool has_drained_nodes_ = false;
+  std::optional<protocol::Message> last_word_;  // set once the server decides nothing more
 };
 
 }  // namespace ddprun

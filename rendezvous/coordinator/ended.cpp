@@ -44,6 +44,8 @@ Ended::Ended(JobState& job, Verdict verdict) : job_(job), verdict_(std::move(ver
 
 bool Ended::is_done() const {
   const bool all_came = job_.has_started() || std::ssize(job_.members) >= job_.expected_nodes;
+  // Nodes may still be on their way to a server that was elected.
+  if (!job_.stands_alone && job_.absent_until != never) return false;
   return job_.now >= leave_by_ ||
          (job_.members.are_all_gone() && (all_came || job_.now >= latecomers_until_));
 }

@@ -31,7 +31,8 @@ struct Closed {
   LinkId link = 0;
 };
 struct Tick {};
-using Event = std::variant<Received, ForeignJoin, Closed, Tick>;
+struct Leaving {};  // the agent that the server is embedded in has finished
+using Event = std::variant<Received, ForeignJoin, Closed, Tick, Leaving>;
 
 struct Send {
   std::vector<LinkId> links;

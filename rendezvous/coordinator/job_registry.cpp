@@ -10,7 +10,9 @@
 
 namespace ddprun {
 
-JobRegistry::JobRegistry(const std::string& job_id) { open(job_id); }
+JobRegistry::JobRegistry(Coordinator job) {
+  jobs_.try_emplace(next_serial_++, Job{std::move(job)});
+}
 
 bool JobRegistry::may_leave() const {
   const Coordinator& only = jobs_.at(0).coordinator;

@@ -23,7 +23,8 @@ class JobRegistry {
   using Observer = std::function<void(const std::string& job_id, std::string_view what)>;
 
   // For a server embedded in an agent, which serves one job.
-  explicit JobRegistry(const std::string& job_id);
+  explicit JobRegistry(const std::string& job_id) : JobRegistry(Coordinator(job_id)) {}
+  explicit JobRegistry(Coordinator job);
   // For a standalone server, which serves any number of jobs.
   explicit JobRegistry(Observer observer) : observer_(std::move(observer)) {}
 

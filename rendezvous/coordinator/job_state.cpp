@@ -65,7 +65,7 @@ void JobState::reassess(Member& member) {
   pool.remove(member);
   member.suspicion =
       member.lasting_suspicion.empty() ? recovery.suspicion_of(names) : member.lasting_suspicion;
-  if (member.join.unfit.empty()) pool.add(member);
+  if (member.join.unfit.empty() && !member.drain) pool.add(member);
 }
 
 void JobState::say_if_set_aside(const Member& member) {

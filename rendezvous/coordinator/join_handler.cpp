@@ -30,7 +30,9 @@ void JoinHandler::handle(const std::string& job_id, JoiningNode node) {
   const bool has_other_id = job_id != job_.id;
   const bool is_latecomer = job_.has_started() && job_.may_restart();
 
-  if (known != nullptr && !join.seeking_rival) {
+  if (join.is_herald) {
+    on_herald(job_id, node);
+  } else if (known != nullptr && !join.seeking_rival) {
     rebind(*known);
   } else if (known != nullptr ||
              (join.run.empty() && (job_.is_over() || (join.is_searching && has_other_id)))) {
@@ -83,6 +85,20 @@ void JoinHandler::on_rival(const protocol::Join& join, bool is_another_node) {
   if (job_.is_in<Assembling>()) job_.go(end_for(*objection));
 }
 
+// A job that was started at this endpoint runs on, with its server elsewhere. If the nodes here
+// have its command, they are meant to replace those that it has lost.
+void JoinHandler::on_herald(const std::string& job_id, const JoiningNode& node) {
+  const protocol::Join& join = node.join;
+  const bool is_named_alike = node.identity.is_proven && job_.id != protocol::no_job_id;
+  if (job_.is_in<Assembling>() && !job_.members.empty() && job_id == job_.id &&
+      (is_named_alike || job_.access.knows_program(join)) && !job_.pool.disagreement(join) &&
+      !job_.access.objection(node.identity, join, false)) {
+    job_.broadcast(protocol::Referral{node.addresses.agent, join.contact.vote_port});
+    job_.pause_until = std::max(job_.pause_until, job_.now + timing::answer);
+  }
+  job_.close(link_);
+}
+
 void JoinHandler::on_latecomer(JoiningNode node) {
   const protocol::Join& join = node.join;
   if (!job_.may_restart()) {
@@ -125,6 +141,7 @@ void JoinHandler::on_returning(JoiningNode node) {
   const bool is_left_behind = job_.stands_alone && join.run != job_.run && could_take(job_, join);
   if (is_left_behind) node.join.resume_state.emplace();
   if (is_left_behind || (join.run == job_.run && job_.may_restart())) {
+    if (node.identity.is_member || join.hosts_server) job_.access.note_program(join);
     admit_to_started_job(std::move(node));
   } else {
     refuse(job_went_on_without(join));
@@ -160,6 +177,7 @@ void JoinHandler::catch_up(const protocol::Join& join, const protocol::ResumeSta
 
 void JoinHandler::admit(JoiningNode node) {
   const Member& member = job_.enrol(link_, std::move(node));
+  job_.electorate.greet(member);
   if (job_.expected_nodes == 0) job_.expected_nodes = member.join.terms.nodes.max;
   job_.check_by(std::min(job_.now + job_.announcement_delay(), member.join_deadline()));
   if (auto* const assembling = job_.in<Assembling>()) {
@@ -180,10 +198,15 @@ void JoinHandler::admit_to_started_job(JoiningNode node) {
                                   .restarts = state->restarts,
                                   .is_late = !state->is_over};
     job_.members.set_clearing(member, std::make_shared<const protocol::Restart>(order));
+    // An elected server may not have heard of the old one's last attempts.
+    if (!job_.stands_alone && job_.is_in<Recovering>())
+      job_.attempt = std::max(job_.attempt, state->attempt);
     // The node was between attempts when the server went away, so it keeps its node rank.
     if (state->is_over && state->attempt == job_.attempt && state->held && !is_running)
       member.last_rank = state->held->node_rank;
   }
+  if (auto* const takeover = job_.in<TakingOver>()) takeover->welcome(member);
+  job_.electorate.greet(member);
   if (!job_.is_in<Ended>()) job_.reassess(member);
   if (member.join.console_rank) job_.send(member, protocol::ConsoleLead{});
   if (job_.console_lead.empty()) job_.choose_console_lead();
@@ -197,6 +220,7 @@ void JoinHandler::admit_to_started_job(JoiningNode node) {
 void JoinHandler::rebind(Member& member) {
   job_.unlink(member);
   job_.members.attach(member, link_, job_.now);
+  job_.electorate.greet(member);
   if (!job_.console_lead.empty())
     job_.send(member, protocol::ConsoleLead{member.join.token == job_.console_lead});
   job_.send_status(member);

@@ -23,6 +23,7 @@ class JoinHandler {
  private:
   std::optional<Cause> outsiders_mistake(const std::string& job_id, const JoiningNode& node) const;
   void on_rival(const protocol::Join& join, bool is_another_node);
+  void on_herald(const std::string& job_id, const JoiningNode& node);
   void on_latecomer(JoiningNode node);
   void on_returning(JoiningNode node);
   void catch_up(const protocol::Join& join, const protocol::ResumeState& state);

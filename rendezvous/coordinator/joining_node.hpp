@@ -20,6 +20,7 @@ struct UserCheck {
   bool is_proven = true;         // the node runs as the job's user, or holds the job's key
   std::optional<Cause> refusal;  // set if the node is known to be someone else's
   std::optional<unsigned> user;  // at a standalone server without a key, where all are local
+  bool is_member = false;        // an earlier server of this job had admitted it
 };
 
 // A node's join request, and what the server knows about the node.

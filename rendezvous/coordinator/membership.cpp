@@ -37,17 +37,20 @@ Member* Membership::find(LinkId link) {
 
 void Membership::attach(Member& member, LinkId link, TimePoint now) {
   ensure(!member.link && !by_link_.contains(link), "links and members go in pairs");
+  ++revision_;
   by_link_[link] = &member;
   member.link = link;
   member.last_heard = now;
 }
 
 void Membership::detach(Member& member) {
+  ++revision_;
   if (const std::optional<LinkId> link = std::exchange(member.link, std::nullopt))
     by_link_.erase(*link);
 }
 
 void Membership::mark_gone(Member& member) {
+  ++revision_;
   if (!std::exchange(member.gone, true)) --present_;
 }
 

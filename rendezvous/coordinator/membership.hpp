@@ -43,6 +43,8 @@ struct Member : JoiningNode {
   bool warned_of_silence = false;
   bool is_latecomer = false;      // it joined after the job had started
   std::string lasting_suspicion;  // a reason to set it aside that later attempts do not undo
+  std::optional<int> drain;       // the signal on which the node leaves the job
+  bool is_released = false;       // it has been told that it may go
 
   bool is_running = false;
   protocol::Assignment assignment;
@@ -69,6 +71,8 @@ class Membership {
   std::size_t size() const { return by_token_.size(); }
   bool are_all_gone() const { return present_ == 0; }
   bool are_all_linked() const { return by_link_.size() == by_token_.size(); }
+  // Rises whenever a member comes, goes, or gains or loses its link.
+  std::uint64_t revision() const { return revision_; }
   bool is_any_clearing() const { return clearing_ > 0; }
 
   // Pairs of a token and its member.
@@ -81,6 +85,7 @@ class Membership {
   std::map<std::string, Member> by_token_;
   std::unordered_map<LinkId, Member*> by_link_;
   std::uint64_t arrivals_ = 0;
+  std::uint64_t revision_ = 0;
   int present_ = 0;
   int clearing_ = 0;
 };

@@ -14,11 +14,18 @@ void Job::go(Transition transition) {
   std::visit(Overloaded{
                  [&](StartAttempt) {
                    ensure(!is_in<Attempt>(), "one attempt runs at a time");
+                   if (!electorate.clears_attempt()) return;
                    phase.emplace<Attempt>(*this);
+                   electorate.note_progress(true);
                  },
                  [&](EndAttempt& ending) {
-                   std::get<Attempt>(phase).end(std::move(ending));
+                   if (auto* const takeover = in<TakingOver>()) {
+                     takeover->end(std::move(ending));
+                   } else {
+                     std::get<Attempt>(phase).end(std::move(ending));
+                   }
                    phase.emplace<Recovering>(*this);
+                   electorate.note_progress(false);
                  },
                  [&](EndJob& ending) { phase.emplace<Ended>(*this, std::move(ending.verdict)); },
              },

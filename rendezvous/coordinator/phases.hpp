@@ -5,6 +5,8 @@
 //
 //   Assembling -> Attempt <-> Recovering
 //        \-----------+-----------+-------> Ended
+//
+// A server that was elected begins in TakingOver, which leads to Recovering or Ended.
 
 #include <string>
 #include <utility>
@@ -12,8 +14,10 @@
 
 #include "rendezvous/coordinator/assembling.hpp"
 #include "rendezvous/coordinator/attempt.hpp"
+#include "rendezvous/coordinator/electorate.hpp"
 #include "rendezvous/coordinator/ended.hpp"
 #include "rendezvous/coordinator/recovering.hpp"
+#include "rendezvous/coordinator/taking_over.hpp"
 
 namespace ddprun::coordinator {
 
@@ -42,7 +46,9 @@ struct Job : JobState {
   // When every node falls silent at once, it is the server that is cut off.
   bool hears_nobody() const;
 
-  std::variant<Assembling, Attempt, Recovering, Ended> phase{std::in_place_type<Assembling>, *this};
+  Electorate electorate{*this};
+  std::variant<Assembling, Attempt, Recovering, Ended, TakingOver> phase{
+      std::in_place_type<Assembling>, *this};
 };
 
 }  // namespace ddprun::coordinator

@@ -14,12 +14,17 @@ namespace ddprun::coordinator {
 // The next attempt starts once every reachable node has confirmed that its old workers are gone.
 Transition Recovering::advance() {
   if (job_.members.empty() || job_.members.is_any_clearing()) return std::nullopt;
+  // A server that is about to leave starts nothing.
+  if (job_.is_server_leaving) return std::nullopt;
   if (!job_.pool.has_minimum()) return wait_for_nodes();
   short_since_ = never;
   announced_status_.clear();
+  // An elected server has waited for the attempt's nodes already.
+  const bool awaits_absent =
+      job_.stands_alone && job_.absent_until != never && !job_.pool.is_full();
   if (job_.now < job_.pause_until) {
     job_.check_by(job_.pause_until);
-  } else if (job_.members.are_all_linked() && (job_.absent_until == never || job_.pool.is_full())) {
+  } else if (job_.members.are_all_linked() && !awaits_absent) {
     return StartAttempt{};
   }
   return std::nullopt;

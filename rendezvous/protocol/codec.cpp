@@ -54,6 +54,7 @@ BOOST_DESCRIBE_STRUCT(NodeLost, (), (host, how))
 BOOST_DESCRIBE_STRUCT(NodeRefused, (), (cause))
 BOOST_DESCRIBE_STRUCT(NodeSetAside, (), (host, why))
 BOOST_DESCRIBE_STRUCT(NodesAbsent, (), (nodes))
+BOOST_DESCRIBE_STRUCT(ServerMoved, (), (from, host, port))
 BOOST_DESCRIBE_STRUCT(NodeRankRepeated, (), (node_rank))
 BOOST_DESCRIBE_STRUCT(SoftwareDiffers, (), (warning))
 BOOST_DESCRIBE_STRUCT(Stalled, (), (waited, cause, is_reminder))
@@ -100,15 +101,17 @@ namespace protocol {
 
 BOOST_DESCRIBE_STRUCT(NodeRange, (), (min, max))
 BOOST_DESCRIBE_STRUCT(Timeouts, (), (join, last_call, node, shutdown, teardown, stall_warn, stall))
-BOOST_DESCRIBE_STRUCT(Proofs, (), (of_home, of_munge))
+BOOST_DESCRIBE_STRUCT(Proofs, (), (of_home, of_munge, of_job))
 BOOST_DESCRIBE_STRUCT(Software, (), (name, version))
 BOOST_DESCRIBE_STRUCT(Contact, (),
-                      (dialed_address, advertised_address, addresses, store_port, probe_port))
+                      (dialed_address, advertised_address, addresses, store_port, probe_port,
+                       vote_port))
 BOOST_DESCRIBE_STRUCT(JobTerms, (), (nodes, program, policy, timeouts, post_mortem))
 BOOST_DESCRIBE_STRUCT(Join, (),
                       (token, id, store_secret, proofs, host, contact, terms, node_rank,
                        node_rank_is_hint, workers, gpus, role, console_rank, wall_clock, waited,
-                       hosts_server, seeking_rival, is_searching, fault, run, resume_state, unfit))
+                       hosts_server, seeking_rival, is_searching, fault, run, resume_state, unfit,
+                       vote_secret, is_herald, found_gone))
 BOOST_DESCRIBE_STRUCT(RestartPolicy, (), (max_restarts, fatal_codes))
 BOOST_DESCRIBE_STRUCT(ResumeState, (),
                       (attempt, is_over, restarts, running_for, attempt_for, held, earlier))
@@ -140,6 +143,23 @@ BOOST_DESCRIBE_STRUCT(Survey, (), (round, debug_ranks))
 BOOST_DESCRIBE_STRUCT(StackReport, (), (lines))
 BOOST_DESCRIBE_STRUCT(Posting, (), (rank, key, value))
 BOOST_DESCRIBE_STRUCT(Relay, (), (signal))
+BOOST_DESCRIBE_STRUCT(Drain, (), (signal))
+
+BOOST_DESCRIBE_STRUCT(Voter, (), (id, host, address, port))
+BOOST_DESCRIBE_STRUCT(JobProgress, (),
+                      (attempt, restarts, node_count, world_size, server_rank, running_for,
+                       attempt_for, lost, is_home_shared, earlier))
+BOOST_DESCRIBE_STRUCT(Roster, (), (epoch, changes, secret, server, voters, former, progress))
+BOOST_DESCRIBE_STRUCT(Recorded, (), (epoch))
+BOOST_DESCRIBE_STRUCT(Inquiry, (), (voter))
+BOOST_DESCRIBE_STRUCT(Departed, (), (id))
+BOOST_DESCRIBE_STRUCT(Resigned, (), (cause))
+BOOST_DESCRIBE_STRUCT(Referral, (), (address, port))
+using CanvassPurpose = Canvass::Purpose;
+BOOST_DESCRIBE_ENUM(CanvassPurpose, search, trial, vote, victory)
+BOOST_DESCRIBE_STRUCT(Canvass, (), (purpose, from, term, held, signature))
+BOOST_DESCRIBE_STRUCT(Ballot, (),
+                      (from, to, purpose, term, is_granted, is_server, newer, signature))
 
 BOOST_DESCRIBE_ENUM(Blame, unknown, own_fault, lost_peer, timed_out, mismatch)
 BOOST_DESCRIBE_STRUCT(Hello, (),
@@ -198,7 +218,16 @@ constexpr auto message_types = std::to_array<std::string_view>({"join",
                                                                 "software",
                                                                 "missing_output",
                                                                 "ask",
-                                                                "tell"});
+                                                                "tell",
+                                                                "roster",
+                                                                "recorded",
+                                                                "inquiry",
+                                                                "departed",
+                                                                "resigned",
+                                                                "referral",
+                                                                "canvass",
+                                                                "ballot",
+                                                                "drain"});
 constexpr auto worker_message_types = std::to_array<std::string_view>(
     {"hello", "failing", "leaving", "question", "answer", "lookup", "posting", "poll", "pulse",
      "look", "position", "conclusion", "early_position", "software", "first_step", "recall",

@@ -29,7 +29,7 @@ struct AttemptStarted {
   bool speaks_for_all = false;
 };
 
-// The job goes on. Without a cause, it is growing.
+// The job goes on. Without a cause, it is being resized.
 struct AttemptEnded {
   int attempt = 0;
   Verdict verdict;
@@ -66,6 +66,13 @@ struct NodeSetAside {
 // They did not come back to a standalone server after its restart.
 struct NodesAbsent {
   RankSet nodes;
+};
+
+// Another node has taken over the embedded server.
+struct ServerMoved {
+  std::string from;
+  std::string host;
+  int port = 0;
 };
 
 struct NodeRankRepeated {
@@ -180,6 +187,6 @@ using JobEvent =
                  job_event::MovesAgain, job_event::Straggler, job_event::BlindSpot,
                  job_event::RanksOutlast, job_event::ErrorSwallowed, job_event::Debugging,
                  job_event::AttemptBegan, job_event::FirstStep, job_event::StoodStill,
-                 job_event::Usage, job_event::GpuWarning>;
+                 job_event::Usage, job_event::GpuWarning, job_event::ServerMoved>;
 
 }  // namespace ddprun

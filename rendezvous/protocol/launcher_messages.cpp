@@ -15,7 +15,7 @@ constexpr auto types = std::to_array<std::string_view>(
     {"heartbeat",   "order",       "signal",         "input",  "abort",   "display",
      "server",      "wants_input", "ended",          "output", "started", "query",
      "node_status", "hold",        "missing_output", "paused", "relayed", "sync",
-     "archive",     "serve",       "wants_files",    "synced"});
+     "archive",     "serve",       "wants_files",    "synced", "voting",  "gone"});
 static_assert(types.size() == std::variant_size_v<Message>);
 
 // Output is bulky and need not be UTF-8, so its payload is not JSON but: "1" for stdout or "2" for

@@ -33,6 +33,7 @@ struct GivenSetting {
   std::string source;
 };
 
+// In an order, and again on its own when another node has taken over.
 struct Server {
   int port = 0;
   std::vector<std::string> addresses;  // the likeliest first
@@ -49,6 +50,7 @@ struct Order {
   std::optional<Server> server;  // absent for node 0, which answers with its own
   std::string reached_at;        // the node's address as the launcher reaches it, if known
   Display display;
+  std::string predecessor;  // the id of the agent that this one replaces on its host
 };
 
 struct SyncedFile {
@@ -152,7 +154,8 @@ struct Output {
 
 struct Ended {
   Verdict verdict;
-  bool is_shared = false;  // the verdict came from the server, so every node has it
+  bool is_shared = false;   // the verdict came from the server, so every node has it
+  bool is_drained = false;  // the node was asked to leave, and the job goes on without it
 };
 
 // A rank of this node has stopped in the debugger.
@@ -161,7 +164,20 @@ struct Paused {
   std::string run;
 };
 
+// This agent is one of those that elect a server. Repeated whenever those change.
+struct Voting {
+  std::string id;
+  protocol::Epoch electorate;
+};
+
 // In both directions.
+
+// A voter's agent was seen to end: by the launcher's transport, or over ssh by the agent that
+// replaces it. The launcher passes it on, with the newest electorate that it knows.
+struct Gone {
+  std::string id;  // a transport leaves it empty
+  protocol::Epoch electorate;
+};
 
 // A message of the rendezvous protocol: a job's event, or an inspection's request or answer. No job
 // log holds one.
@@ -175,7 +191,7 @@ struct Relayed {
 
 using Message = std::variant<Heartbeat, Order, Signal, Input, Abort, Display, Server, WantsInput,
                              Ended, Output, Started, Query, NodeStatus, Hold, MissingOutput, Paused,
-                             Relayed, Sync, Archive, Serve, WantsFiles, Synced>;
+                             Relayed, Sync, Archive, Serve, WantsFiles, Synced, Voting, Gone>;
 
 // Returns a whole frame.
 std::string encode(const Message& message);

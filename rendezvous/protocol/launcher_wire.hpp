@@ -19,13 +19,13 @@ BOOST_DESCRIBE_STRUCT(GivenSetting, (), (flag, value, source))
 BOOST_DESCRIBE_STRUCT(Server, (), (port, addresses))
 BOOST_DESCRIBE_STRUCT(Order, (),
                       (directory, called_from, settings, program, environment, secret,
-                       on_one_machine, server, reached_at, display))
+                       on_one_machine, server, reached_at, display, predecessor))
 BOOST_DESCRIBE_STRUCT(Started, (), (world_size))
 BOOST_DESCRIBE_STRUCT(Signal, (), (signal))
 BOOST_DESCRIBE_STRUCT(Input, (), (bytes))
 BOOST_DESCRIBE_STRUCT(Hold, (), (is_held))
 BOOST_DESCRIBE_STRUCT(Abort, (), (cause, unless_started, spares_stay))
-BOOST_DESCRIBE_STRUCT(Ended, (), (verdict, is_shared))
+BOOST_DESCRIBE_STRUCT(Ended, (), (verdict, is_shared, is_drained))
 BOOST_DESCRIBE_STRUCT(Output, (), (stream, source, label, text))
 BOOST_DESCRIBE_STRUCT(RankStatus, (), (rank, gpu, pid, state, last_output))
 BOOST_DESCRIBE_STRUCT(NodeStatus, (),
@@ -39,6 +39,8 @@ BOOST_DESCRIBE_STRUCT(WantsFiles, (), (indices))
 BOOST_DESCRIBE_STRUCT(Synced, (), (folder, inherited, linked, rewritten, problem))
 BOOST_DESCRIBE_STRUCT(Paused, (), (rank, run))
 BOOST_DESCRIBE_STRUCT(Relayed, (), (payload))
+BOOST_DESCRIBE_STRUCT(Voting, (), (id, electorate))
+BOOST_DESCRIBE_STRUCT(Gone, (), (id, electorate))
 BOOST_DESCRIBE_STRUCT(Query, (), (wants_picture))
 
 }  // namespace launcher_link

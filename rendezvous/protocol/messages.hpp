@@ -14,6 +14,7 @@
 #include "rendezvous/protocol/inspection.hpp"
 #include "rendezvous/protocol/job_events.hpp"
 #include "rendezvous/protocol/rank_snapshot.hpp"
+#include "rendezvous/protocol/takeover_messages.hpp"
 #include "rendezvous/protocol/verdict.hpp"
 #include "rendezvous/protocol/worker_report.hpp"
 
@@ -49,6 +50,8 @@ struct Timeouts {
   std::optional<Duration> stall_threshold() const {
     return stall_warn && stall ? std::min(stall_warn, stall) : std::max(stall_warn, stall);
   }
+  // A node that hears from no server for this long has given up, and takes no part in an election.
+  Duration vote_lease() const { return node + join; }
 };
 
 struct RestartPolicy {
@@ -104,7 +107,7 @@ struct ResumeState {
   int restarts = 0;
   Duration running_for{};
   Duration attempt_for{};
-  std::optional<Assignment> held;  // these two only for a standalone server
+  std::optional<Assignment> held;  // these two only for a server that may not know them
   std::vector<PastAttempt> earlier;
 };
 
@@ -112,6 +115,7 @@ struct ResumeState {
 struct Proofs {
   std::string of_home;   // made with the secret in the user's home
   std::string of_munge;  // a credential of Slurm's authentication service
+  std::string of_job;    // made with the roster's secret, by a node that has one
 };
 
 // How others can reach a node.
@@ -121,6 +125,7 @@ struct Contact {
   std::vector<std::string> addresses;  // at which other machines might reach it
   int store_port = 0;                  // MASTER_PORT, should this become node 0
   int probe_port = 0;
+  int vote_port = 0;  // zero if it has no part in a takeover
 };
 
 // What the user asked of the job. The server compares it with the other nodes'.
@@ -139,6 +144,7 @@ struct Join {
   std::string token;         // random and secret; tells a returning agent from a new one
   std::string id;            // random and public; names its sockets, and the run if it is node 0
   std::string store_secret;  // should this become node 0
+  std::string vote_secret;   // for the roster; only from the node that hosts the server
   Proofs proofs;
   std::string host;
   Contact contact;
@@ -158,10 +164,12 @@ struct Join {
   bool hosts_server = false;
   bool seeking_rival = false;  // a node 0 that asks whether the endpoint leads to itself
   bool is_searching = false;   // the agent is trying several ports, so a wrong job id is no error
-  std::optional<Cause> fault;  // why this node cannot take part
-  std::string run;             // once it belongs to a job that has started
+  bool is_herald = false;  // no request to join: this node serves a running job on its vote_port
+  std::optional<Cause> fault;               // why this node cannot take part
+  std::string run;                          // once it belongs to a job that has started
   std::optional<ResumeState> resume_state;  // unless it is a spare there
   std::string unfit;                        // as in Cleared
+  std::string found_gone;  // the id of a voter on this machine, in answer to an Inquiry
 };
 
 // The node has passed its checks.
@@ -302,22 +310,30 @@ struct Posting {
   std::optional<std::string> value;  // in hex; absent if the rank exited without posting it
 };
 
+// From a node that leaves an elastic job. The server sends it back once the node may go.
+struct Drain {
+  int signal = 0;
+};
+
 // SIGUSR1 or SIGUSR2 for every rank, or SIGKILL to cut a stop short.
 struct Relay {
   int signal = 0;
 };
 
-using Message = std::variant<Join, Alarm, Evidence, Fault, Finished, Stop, Lookup, Bye, Waiting,
-                             Assignment, Gather, Notice, Verdict, Heartbeat, Posting, Relay, Ready,
-                             Start, Standstill, NodeSnapshot, Pace, WantsStacks, Survey,
-                             StackReport, Abort, Cleared, Restart, ConsoleLead, ShutdownFailures,
-                             Software, MissingOutput, inspection::Ask, inspection::Tell>;
+using Message =
+    std::variant<Join, Alarm, Evidence, Fault, Finished, Stop, Lookup, Bye, Waiting, Assignment,
+                 Gather, Notice, Verdict, Heartbeat, Posting, Relay, Ready, Start, Standstill,
+                 NodeSnapshot, Pace, WantsStacks, Survey, StackReport, Abort, Cleared, Restart,
+                 ConsoleLead, ShutdownFailures, Software, MissingOutput, inspection::Ask,
+                 inspection::Tell, Roster, Recorded, Inquiry, Departed, Resigned, Referral, Canvass,
+                 Ballot, Drain>;
 
 // Whether a healthy job sends it again and again.
 inline bool is_routine(const Message& message) {
   if (const auto* const notice = std::get_if<Notice>(&message))
     return std::holds_alternative<job_event::Usage>(notice->event);
-  return std::holds_alternative<Heartbeat>(message) || std::holds_alternative<Pace>(message);
+  return std::holds_alternative<Inquiry>(message) || std::holds_alternative<Heartbeat>(message) ||
+         std::holds_alternative<Pace>(message);
 }
 
 struct Envelope {

@@ -44,6 +44,20 @@ inline constexpr Duration picture = 4 * survey + debugger;
 // How long a node's word that a rank is in the debugger holds, unless it is repeated.
 inline constexpr Duration debugging_lease = 15s;
 
+// How often a node that has lost its embedded server calls the voters, and a new server calls the
+// job's endpoint.
+inline constexpr Duration search = 100ms;
+// How long such a call may take.
+inline constexpr Duration call = 2s;
+// How long a new server at a job's endpoint listens for that call before it starts a job itself.
+inline constexpr Duration listen_for_job = 4 * search;
+
+// The same pause for nodes that do not vote, which may be thousands.
+inline Duration search_by_others(int nodes) { return std::max<Duration>(search, nodes * 200us); }
+
+// By then every node that can reach a newly elected server has found it.
+inline Duration find_new_server(int nodes) { return call + 2s + 8 * search_by_others(nodes); }
+
 inline Duration progress_poll(Duration stall_threshold) {
   return std::clamp<Duration>(stall_threshold / 30, 50ms, 2s);
 }

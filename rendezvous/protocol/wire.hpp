@@ -36,6 +36,10 @@ BOOST_DESCRIBE_STRUCT(Verdict, (),
                       (causes, consequences, elapsed, nodes, ranks, attempts, earlier, why_final,
                        warnings, missing, started_at, lost))
 
+namespace protocol {
+BOOST_DESCRIBE_STRUCT(Epoch, (), (term, number))
+}  // namespace protocol
+
 namespace protocol::wire {
 
 using Json = nlohmann::json;

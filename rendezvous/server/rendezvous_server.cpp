@@ -7,13 +7,24 @@
 
 namespace ddprun {
 
-RendezvousServer::RendezvousServer(net::EventLoop& loop, JobRegistry registry,
+RendezvousServer::RendezvousServer(net::EventLoop& loop, std::optional<JobRegistry> registry,
                                    RejectionLog& rejections, Handlers handlers)
     : loop_(loop),
       rejections_(rejections),
       handlers_(std::move(handlers)),
       registry_(std::move(registry)),
       wake_(loop) {}
+
+void RendezvousServer::host(JobRegistry registry) {
+  stop_hosting();
+  registry_.emplace(std::move(registry));
+}
+
+void RendezvousServer::stop_hosting() {
+  registry_.reset();
+  links_.clear();
+  wake_.cancel();
+}
 
 void RendezvousServer::serve(std::unique_ptr<net::Stream> stream, std::string_view first_bytes) {
   const LinkId id = next_id_++;
@@ -29,7 +40,7 @@ void RendezvousServer::serve(std::unique_ptr<net::Stream> stream, std::string_vi
 
 void RendezvousServer::when_done(net::Callback callback) {
   when_done_ = std::move(callback);
-  step(coordinator::Tick{});
+  step(coordinator::Leaving{});
 }
 
 void RendezvousServer::on_data(LinkId id, std::string_view bytes) {
@@ -56,11 +67,35 @@ void RendezvousServer::on_data(LinkId id, std::string_view bytes) {
       drop_junk(id, error.what());
       return;
     }
+    if (link.handshake && turn_away(id, received)) return;
     link.handshake.reset();
     if (const auto* const join = std::get_if<protocol::Join>(&received.envelope.message))
       received.identity = handlers_.identify(*link.stream, *join);
     step(std::move(received));
   }
+}
+
+// Deals with a first message that is not for a job here.
+bool RendezvousServer::turn_away(LinkId id, coordinator::Received& received) {
+  const protocol::Message& message = received.envelope.message;
+  if (const auto* const canvass = std::get_if<protocol::Canvass>(&message);
+      canvass != nullptr && handlers_.on_canvass) {
+    std::unique_ptr<net::Stream> caller = std::move(links_.extract(id).mapped().stream);
+    step(received);
+    handlers_.on_canvass(std::move(caller), *canvass);
+    return true;
+  }
+  if (registry_) return false;
+  const auto* const join = std::get_if<protocol::Join>(&message);
+  // A herald calls again as soon as its call ends, so it is kept waiting.
+  if (join != nullptr && join->is_herald) return true;
+  const std::unique_ptr<net::Stream> visitor = std::move(links_.extract(id).mapped().stream);
+  if (join == nullptr || join->is_searching || join->seeking_rival) return true;
+  if (std::optional<protocol::Message> answer = handlers_.on_visitor(*visitor, *join)) {
+    visitor->write(
+        protocol::encode(protocol::Envelope{received.envelope.job_id, 0, std::move(*answer)}));
+  }
+  return true;
 }
 
 void RendezvousServer::drop_junk(LinkId id, const std::string& why) {
@@ -74,6 +109,10 @@ void RendezvousServer::drop(LinkId id) {
 }
 
 void RendezvousServer::step(coordinator::Event event) {
+  if (!registry_) {
+    if (when_done_) std::exchange(when_done_, nullptr)();
+    return;
+  }
   const auto carry_out = Overloaded{
       [&](coordinator::Send& send) {
         const std::string bytes = protocol::encode(
@@ -86,13 +125,13 @@ void RendezvousServer::step(coordinator::Event event) {
       [&](coordinator::Close close) { links_.erase(close.link); },
       [&](const coordinator::Log& line) { handlers_.log(line.text); },
   };
-  for (coordinator::Action& action : registry_.step(std::move(event), Clock::now())) {
+  for (coordinator::Action& action : registry_->step(std::move(event), Clock::now())) {
     std::visit(carry_out, action);
   }
-  if (const TimePoint wake = registry_.next_wake(); wake != wake_.deadline()) {
+  if (const TimePoint wake = registry_->next_wake(); wake != wake_.deadline()) {
     wake_.at(wake, [this] { step(coordinator::Tick{}); });
   }
-  if (when_done_ && registry_.may_leave()) std::exchange(when_done_, nullptr)();
+  if (when_done_ && registry_->may_leave()) std::exchange(when_done_, nullptr)();
 }
 
 }  // namespace ddprun

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 
@@ -19,13 +21,23 @@ class RendezvousServer {
   struct Handlers {
     std::function<UserCheck(const net::Stream&, const protocol::Join&)> identify;
     Complain log;
+    // These two are for an agent that takes part in elections.
+    std::function<void(std::unique_ptr<net::Stream>, const protocol::Canvass&)> on_canvass;
+    std::function<std::optional<protocol::Message>(const net::Stream&, const protocol::Join&)>
+        on_visitor;
   };
 
-  RendezvousServer(net::EventLoop& loop, JobRegistry registry, RejectionLog& rejections,
-                   Handlers handlers);
+  // Without a registry, it only tells nodes where the job's server is.
+  RendezvousServer(net::EventLoop& loop, std::optional<JobRegistry> registry,
+                   RejectionLog& rejections, Handlers handlers);
 
-  std::size_t job_count() const { return registry_.job_count(); }
+  std::size_t job_count() const { return registry_ ? registry_->job_count() : 0; }
   std::size_t link_count() const { return links_.size(); }
+
+  bool is_hosting() const { return registry_.has_value(); }
+  void host(JobRegistry registry);
+  // Hangs up on every node.
+  void stop_hosting();
 
   void serve(std::unique_ptr<net::Stream> stream, std::string_view first_bytes);
 
@@ -41,6 +53,7 @@ class RendezvousServer {
   };
 
   void on_data(LinkId id, std::string_view bytes);
+  bool turn_away(LinkId id, coordinator::Received& received);
   void drop_junk(LinkId id, const std::string& why);
   void drop(LinkId id);
   void step(coordinator::Event event);
@@ -48,7 +61,7 @@ class RendezvousServer {
   net::EventLoop& loop_;
   RejectionLog& rejections_;
   Handlers handlers_;
-  JobRegistry registry_;
+  std::optional<JobRegistry> registry_;
   std::unordered_map<LinkId, Link> links_;
   LinkId next_id_ = 0;
   net::Timer wake_;

@@ -82,8 +82,8 @@ def test_train_saves_before_it_grows_and_loses_no_step(starter, tmp_path):
     (saved,) = first.wait_for(r"^saved .*step-0*(\d+)")
     assert first.wait_for(r"resumed at step (\d+)") == [saved]
     first.wait_for("2 ranks on CPU")
-    second.signal(signal.SIGTERM)
-    Job([first, second]).agreed(143)
+    second.signal(signal.SIGHUP)
+    Job([first, second]).agreed(129)
 
 
 def test_below_the_minimum_it_waits_for_the_join_timeout(starter):
@@ -117,14 +117,6 @@ def test_a_spare_that_leaves_or_is_unfit_disturbs_nothing(starter, finish):
     assert start(program=["missing"]).wait() == 127
     assert start("--nnodes", 3).wait() == 125
     assert finish(a, b)["attempts"] == 1
-
-
-def test_a_spare_ends_with_the_embedded_server(starter):
-    start = starter(2, "--max-restarts", 1)
-    a, b, spare = start(), start(), start()
-    kill(a)
-    for node in (b, spare):
-        Job([node]).agreed(125, kind="node_lost", node_rank=0)
 
 
 def test_a_newcomer_that_cannot_start_workers_is_set_aside(ddprun, starter, finish):

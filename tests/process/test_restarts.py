@@ -152,11 +152,12 @@ def test_a_node_that_was_cut_off_from_the_embedded_server_rejoins(ddprun, networ
     job.agreed(0)
 
 
-def test_the_embedded_servers_loss_ends_the_job(ddprun):
-    job = ddprun.job("--max-restarts", 5, *WORKER, workers=1)
+def test_the_embedded_servers_loss_ends_the_job_if_nothing_replaces_its_node(ddprun):
+    job = ddprun.job("--max-restarts", 5, "--join-timeout", 3, *WORKER, workers=1)
     one_each(0, *job.nodes)
     job[0].signal(signal.SIGKILL)
-    Job([job[1]]).agreed(125, kind="node_lost", node_rank=0)
+    Job([job[1]]).agreed(125, kind="node_lost")
+    assert "node 0" in job[1].verdict
     job[0].wait()
 
 

@@ -47,7 +47,7 @@ class Stage {
     opening.erase(node);
     ready.insert(node);
     perform(controller.on_ready(node));
-    if (node == 0) perform(controller.on_server({}));
+    if (node == 0) perform(controller.on_server(0, {}));
   }
 
   void end(int node, const launcher_link::Ended& ended) {
