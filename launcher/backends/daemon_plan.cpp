@@ -102,9 +102,12 @@ FanOut plan_daemons(JobSpec& spec, const SiteConfig& config, const Installation&
   const service::GpuRequest gpus =
       gpu_request(spec, plan_run(spec, installation, environment_variable).agent);
   std::vector<std::string> notes;
-  if (!spec.dry_run) daemons = choose_daemons(daemons, nodes, gpus, notes);
-  daemons.resize(std::min<std::size_t>(daemons.size(), nodes.max));
-  spec.narrow_nodes({nodes.min, static_cast<int>(daemons.size())});
+  // Spares hold their GPUs, so only daemons that the user has named become spares.
+  const bool keeps_spares = spec.hosts && spec.survives_losses() && nodes.max > 1;
+  const int most = keeps_spares ? static_cast<int>(daemons.size()) : nodes.max;
+  if (!spec.dry_run) daemons = choose_daemons(daemons, {nodes.min, most}, gpus, notes);
+  daemons.resize(std::min<std::size_t>(daemons.size(), most));
+  spec.narrow_nodes({nodes.min, std::min(nodes.max, static_cast<int>(daemons.size()))});
 
   std::vector<std::string> names;
   names.reserve(daemons.size());
