@@ -34,8 +34,9 @@ std::string ending_text(const JobHistory& history, const JobHistory::Attempt& at
   const bool is_last = &attempt == &history.attempts.back();
   if (!attempt.ended) return is_last && is_running ? "running" : "how it ended is not known";
   if (!attempt.cause)
-    return is_last && history.verdict && history.verdict->succeeded() ? "succeeded"
-                                                                      : "ended for the job to grow";
+    return is_last && history.verdict && history.verdict->succeeded()
+               ? "succeeded"
+               : "ended for a change of nodes";
   const Cause& cause = *attempt.cause;
   return cause.headline + (cause.kind == CauseKind::exception ? ": " + cause.summary : "");
 }

@@ -120,6 +120,12 @@ Document job_document(const JobView& job, std::int64_t now) {
 
 }  // namespace
 
+const launcher_link::NodeStatus& JobView::first() const {
+  const auto knowing = std::ranges::find_if(
+      nodes, [](const service::Job& node) { return node.record.status.world_size > 0; });
+  return (knowing == nodes.end() ? nodes.front() : *knowing).record.status;
+}
+
 Duration JobView::run_time(std::int64_t now) const {
   constexpr std::int64_t ten_years = std::int64_t{3650} * 86400 * 1000;
   const Duration known = history ? history->known_until : Duration();

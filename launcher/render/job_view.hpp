@@ -27,7 +27,8 @@ struct JobView {
   // Up to `now`, for one that runs.
   Duration run_time(std::int64_t now) const;
 
-  const launcher_link::NodeStatus& first() const { return nodes.front().record.status; }
+  // Of the first node that knows the job's size, which one that was lost may not.
+  const launcher_link::NodeStatus& first() const;
   const std::string& identity() const { return nodes.front().record.identity(); }
   bool has_node_that_is(launcher_link::NodeState state) const;
   std::string state() const;

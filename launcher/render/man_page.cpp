@@ -48,6 +48,7 @@ The GPUs that workers may be given, in order.
 Checked and kept if set; otherwise chosen where that is needed.
 .SH SIGNALS
 SIGINT, SIGTERM, SIGHUP and SIGQUIT stop the job on every node, and a second SIGINT kills it.
+In a job with --nnodes MIN:MAX, SIGTERM to one node only takes that node out.
 SIGUSR1 and SIGUSR2 go to every rank that has a handler for them, and the job goes on.
 .SH EXIT STATUS
 .TP

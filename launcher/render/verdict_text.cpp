@@ -29,7 +29,7 @@ std::string history_text(const std::vector<PastAttempt>& earlier) {
       text += fmt::format("    ... {} more, which --report lists\n", at - 1);
     }
     const PastAttempt& attempt = earlier[at];
-    std::string ending = "it ended for the job to grow";
+    std::string ending = "it ended for a change of nodes";
     if (const std::optional<Cause>& cause = attempt.cause) {
       ending = cause->headline + (cause->kind == CauseKind::exception ? ": " + cause->summary : "");
     }

@@ -62,7 +62,7 @@ struct PastAttempt {
   Duration elapsed{};
   int nodes = 0;
   int ranks = 0;
-  std::optional<Cause> cause;  // in brief; absent if it ended for the job to grow
+  std::optional<Cause> cause;  // in brief; absent if it ended for a change of nodes
 
   bool operator==(const PastAttempt&) const = default;
 };

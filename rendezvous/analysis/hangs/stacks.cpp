@@ -21,7 +21,7 @@ int worth_of(const std::string& frame) {
   constexpr std::array<std::string_view, 8> stages{"eval", "valid",   "save",    "checkpoint",
                                                    "load", "compile", "predict", "backward"};
   if (!contains(frame, "-packages/") && !contains(frame, "/lib/python3") &&
-      !contains(frame, "<frozen"))
+      !contains(frame, "<frozen") && !contains(frame, "/ddprun/python/"))
     return 2;
   const std::string function = frame.substr(frame.rfind(' ') + 1);
   return std::ranges::any_of(stages, [&](auto stage) { return contains(function, stage); }) ? 1 : 0;
