@@ -30,6 +30,8 @@ def told(nodes, key):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_same_weights_and_samples(ddprun, network, name):
     dice = random.Random(name)
+    # Else a node with one rank would use more threads, which round otherwise.
+    ddprun.environment["OMP_NUM_THREADS"] = "1"
     unbroken = ddprun.run("--nproc-per-node", 3, *PROGRAMS[name])
     hosts = network.add("gpu1", "gpu2", "gpu3", "gpu4")
     flags = [

@@ -109,6 +109,7 @@ def test_a_failed_job_leaves_its_snapshot_with_the_lost_nodes_part(ddprun):
     finish(ddprun, again)
 
 
+@pytest.mark.full
 def test_a_node_that_was_cut_off_cannot_outrank_the_jobs_snapshots(ddprun, network):
     hosts = network.add("gpu1", "gpu2", "gpu3")
     flags = ["--nnodes", "2:3", "--rdzv-backend", "c10d", "--node-timeout", 2, *SAVING]
