@@ -96,6 +96,8 @@ constexpr auto flag_table = std::to_array<Flag>({
      "pass --local-rank=N or --local_rank=N first"},
     {program_group, "no-python-hook", into<&Line::no_python_hook>, "",
      "add nothing to Python workers"},
+    {program_group, "checkpoint-dir", into<&Line::checkpoint_dir>, "DIR",
+     "keep snapshots of training state here, and resume", newer},
 
     {devices_group, "device", into<&Line::device>, "auto|cuda|cpu",
      "cuda insists on GPUs; cpu assigns none (auto)"},
@@ -112,8 +114,6 @@ constexpr auto flag_table = std::to_array<Flag>({
      "exit codes that end the job at once, as in 2,70-79"},
     {failures_group, "preload", into<&Line::preload>, "MODULES",
      "import these ahead of a restart (torch, if used), or off"},
-    {failures_group, "checkpoint-dir", into<&Line::checkpoint_dir>, "DIR",
-     "keep snapshots of training state here, and resume", newer},
     {failures_group, "health-command", into<&Line::health_command>, "COMMAND",
      "a node takes part only if this succeeds there", newer},
     {failures_group, "requeue", into<&Line::requeue>, "",

@@ -34,6 +34,7 @@ def comparable(row):
     """Leaves out what is random, and the differences that docs/torchrun.md lists."""
     for name in ("MASTER_PORT", "PET_MASTER_PORT", "DDPRUN_AGENT_SOCKET", "GLOO_SOCKET_IFNAME"):
         row.pop(name, None)
+    row.pop("DDPRUN_SNAPSHOT_SOCKET", None)
     assert row.pop("DDPRUN_ATTEMPT", "0") == "0"
     # Set by importing torch into torchrun's own process.
     row = {
