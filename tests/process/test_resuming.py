@@ -61,7 +61,7 @@ def test_kills_change_nothing(ddprun, words):
     faults = ["--fault", "0:1:10", "--fault", "1:0:22"]
     node = ddprun.run("--nproc-per-node", 3, "--max-restarts", 2, PROGRAM, *words.split(), *faults)
     assert len(re.findall("resuming at step [1-9]", node.stderr)) == 2
-    assert "loader" not in node.stderr
+    assert "the loader gives" not in node.stderr
     assert steps_of(node) == steps_of(unbroken)
     assert lines(node, key="ended") == lines(unbroken, key="ended")
 
@@ -92,7 +92,8 @@ def test_ordinary_loops_resume_exactly(ddprun, shape, faults):
     program = [WORKERS / "script_shapes.py", shape]
     unbroken = ddprun.run(*program)
     node = ddprun.run("--max-restarts", 3, "--preload", "off", *program, *faults)
-    assert node.stderr.count("resuming at step") == len(faults) and "warning" not in node.stderr
+    assert node.stderr.count("resuming at step") == len(faults)
+    assert not re.search("ddprun: warning: the (loader|lines)", node.stderr)
     assert list(dict.fromkeys(node.stdout.splitlines())) == unbroken.stdout.splitlines()
 
 

@@ -1,5 +1,6 @@
 """Snapshots of training state as the agents keep them: in memory, on other nodes and on disk."""
 
+import contextlib
 import json
 import os
 import random
@@ -96,7 +97,13 @@ def test_a_stop_saves_a_step_that_no_rank_has_passed(ddprun):
     assert {began(node, 0)[1] for node in again.nodes} == {step}
     again[0].wait_for(f"resuming at step {step}, from saved")
     finish(ddprun, *again.nodes)
-    assert len(list((ddprun.directory / "saved").glob("step-*"))) <= 3
+
+
+def test_two_snapshots_are_kept_and_nothing_else_is_touched(ddprun):
+    (own := ddprun.directory / "saved/step-1-notes").mkdir(parents=True)
+    steps = [saved_run(ddprun, TALLY) for _ in range(3)]
+    assert own.exists() and len(list(own.parent.glob("step-*-*-*"))) == 2
+    assert (own.parent / "latest").resolve().name.startswith(f"step-{steps[-1]}-3-")
 
 
 def test_a_failed_job_leaves_its_snapshot_with_the_lost_nodes_part(ddprun):
@@ -270,18 +277,26 @@ def test_a_snapshot_that_leads_to_the_same_failure_gives_way(ddprun):
     assert "a later snapshot led to the same failure again" in node.stderr
 
 
+def listening_ports(pid):
+    sockets = set()
+    for each in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            sockets.add(os.readlink(each))
+    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
+    rows = [line.split() for each in tables for line in each.read_text().splitlines()]
+    return [
+        int(row[1][-4:], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets
+    ]
+
+
 def test_a_stranger_gets_nothing_from_a_nodes_port(ddprun):
     job = ddprun.job("--max-restarts", 1, TALLY, workers=1)
     safe(job[1], 0)
-    sockets = {os.readlink(each) for each in os.scandir(f"/proc/{job[0].pid}/fd")}
-    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
-    rows = [line.split() for each in tables for line in each.read_text().splitlines()]
-    ports = [
-        int(row[1][-4:], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets
-    ]
+    ports = set()
+    # Its port for the server, the one for the store and the one for snapshots.
+    wait_until(lambda: ports.update(listening_ports(job[0].pid)) or len(ports) >= 3, "its ports")
     messages = [("greeting", {"secret": "guess"}), ("offer", {"pieces": []})]
     texts = [json.dumps({"version": 1, "type": kind, "body": body}) for kind, body in messages]
-    assert len(ports) >= 3
     for port in ports:
         with socket.create_connection(("127.0.0.1", port)) as stranger:
             stranger.sendall(

@@ -14,7 +14,7 @@ namespace ddprun::runtime {
 namespace {
 
 // If the agent has not begun a stop by then, the signal was for this process alone.
-constexpr Duration agents_turn = 2s;
+constexpr Duration agents_turn = 5s;
 
 sem_t sigterms;
 pid_t deferring_process = 0;

@@ -11,7 +11,7 @@ import time
 from ._link import RELEASED, STOP
 
 # If the agent has not begun a stop by then, the signal was for this process alone.
-_AGENTS_TURN = 2.0
+_AGENTS_TURN = 5.0
 
 is_deferred = False
 
