@@ -16,7 +16,7 @@ bool may_come_from_state(const Cause& cause) {
                           cause.exit_code == exit_code::signal_base + SIGTERM;
   const bool is_from_outside = std::ranges::any_of(
       std::array{"OSError", "[Errno ", "Connection", "Timeout", "HTTP", "NCCL", "out of memory"},
-      [&](const char* text) { return contains(cause.summary, text); });
+      [&](const char* part) { return contains(cause.summary, part); });
   return !was_killed && !is_from_outside && !cause.is_hardware &&
          (cause.kind == CauseKind::exception || cause.kind == CauseKind::exit ||
           cause.kind == CauseKind::signal);

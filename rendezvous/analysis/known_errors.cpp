@@ -1,5 +1,6 @@
 #include "rendezvous/analysis/known_errors.hpp"
 
+#include <algorithm>
 #include <array>
 #include <initializer_list>
 #include <string>
@@ -263,7 +264,7 @@ const ErrorText* classify_error_text(std::string_view text) {
 
 bool is_mistake_in_program(std::string_view summary, bool came_at_start) {
   const auto names_any = [&](std::initializer_list<std::string_view> texts) {
-    return std::ranges::any_of(texts, [&](auto text) { return contains(summary, text); });
+    return std::ranges::any_of(texts, [&](auto part) { return contains(summary, part); });
   };
   // An import also fails when its disk or the driver does.
   if (names_any({"Input/output error", "Stale file handle", "Cannot allocate memory", "libcuda."}))

@@ -7,6 +7,7 @@
 
 #include "rendezvous/analysis/attempt_history.hpp"
 #include "rendezvous/analysis/causes.hpp"
+#include "rendezvous/base/formatting.hpp"
 #include "rendezvous/base/text.hpp"
 #include "rendezvous/coordinator/assignments.hpp"
 #include "rendezvous/net/address.hpp"
