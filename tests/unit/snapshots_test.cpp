@@ -27,7 +27,8 @@ struct LedPair {
 
   Orders meet(std::vector<snap::Holding> first, std::vector<snap::Holding> second,
               std::optional<std::int64_t> distrusted = {}) {
-    CHECK(say(0, snap::Inventory{0, 0, 1, "a", {"a", 1}, std::move(first)}).empty());
+    const Orders early = say(0, snap::Inventory{0, 0, 1, "a", {"a", 1}, std::move(first)});
+    CHECK(early.empty());
     return say(1, snap::Inventory{1, 1, 1, "b", {"b", 1}, std::move(second), "", distrusted});
   }
 

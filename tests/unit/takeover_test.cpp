@@ -110,18 +110,18 @@ TEST_CASE("a voter that has long been without a server has lost its vote") {
 TEST_CASE("a voter votes once in a term, and only when it has lost the server itself") {
   using enum protocol::Canvass::Purpose;
   const protocol::Roster roster = roster_of("abcde");
-  const TimePoint now = server_closed + 1s;
+  const TimePoint soon = server_closed + 1s;
   Succession linked("b", 1min);
-  linked.on_heard(now);
-  linked.on_roster(roster, now);
-  CHECK(!linked.on_canvass({vote, "c", 1, roster.epoch}, now).is_granted);
-  CHECK(linked.on_roster(roster, now));
+  linked.on_heard(soon);
+  linked.on_roster(roster, soon);
+  CHECK(!linked.on_canvass({vote, "c", 1, roster.epoch}, soon).is_granted);
+  CHECK(linked.on_roster(roster, soon));
 
   Succession voter = searching_voter("b", roster);
-  CHECK(!voter.on_canvass({vote, "e", 1, {0, 0}}, now).is_granted);
-  CHECK(voter.on_canvass({vote, "c", 1, roster.epoch}, now).is_granted);
-  CHECK(!voter.on_canvass({vote, "d", 1, roster.epoch}, now).is_granted);
-  CHECK(!voter.on_roster(roster, now));
+  CHECK(!voter.on_canvass({vote, "e", 1, {0, 0}}, soon).is_granted);
+  CHECK(voter.on_canvass({vote, "c", 1, roster.epoch}, soon).is_granted);
+  CHECK(!voter.on_canvass({vote, "d", 1, roster.epoch}, soon).is_granted);
+  CHECK(!voter.on_roster(roster, soon));
 }
 
 TEST_CASE("a roster does not grow with the job, and a job that cannot restart has none") {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <functional>
 #include <numbers>
 
 #include <fmt/core.h>
@@ -97,7 +98,7 @@ void advise_on_network(const Context& context, const TrainOptions& options, doub
 
 // Returns the signal that cut it short, or zero.
 int take_steps(Context& context, const TrainOptions& options, Trainer& trainer, Saver* saver,
-               State* state) {
+               const std::function<void()>& end_step) {
   const int per_epoch = trainer.steps_per_epoch();
   const std::int64_t total =
       options.steps > 0 ? options.steps : std::int64_t{options.epochs} * per_epoch;
@@ -112,7 +113,7 @@ int take_steps(Context& context, const TrainOptions& options, Trainer& trainer, 
     examples += trainer.next_example_count();
     trainer.compute_gradients();
     trainer.update(learning_rate_at(step - 1, total, options));
-    if (state != nullptr) state->commit();
+    end_step();
     const bool is_due = saver != nullptr && (step % save_every == 0 || step == total);
     if ((step - first) % steps_between_looks != 0 && step % per_epoch != 0 && step != total &&
         !is_due)
@@ -167,8 +168,9 @@ int train(Context& context, const TrainOptions& options) {
   }
   dataset = {};  // the device has its own copy
 
-  const int signal =
-      take_steps(context, options, trainer, saver ? &*saver : nullptr, state ? &*state : nullptr);
+  const int signal = take_steps(context, options, trainer, saver ? &*saver : nullptr, [&state] {
+    if (state) state->commit();
+  });
   if (signal == 0) say(context, fmt::format("test accuracy {:.4f}", trainer.test_accuracy()));
   context.communicator().barrier().wait();
   return signal == 0 ? 0 : exit_code::signal_base + signal;
