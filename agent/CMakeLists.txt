@@ -1,4 +1,7 @@
 add_library(ddprun_agent STATIC
+  accelerators/amd/amd.cpp
+  accelerators/amd/device_list.cpp
+  accelerators/amd/topology.cpp
   accelerators/cpu_binding.cpp
   accelerators/gpu_health.cpp
   accelerators/gpu_history.cpp

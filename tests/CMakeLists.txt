@@ -20,6 +20,7 @@ function(ddprun_add_test name)
 endfunction()
 
 ddprun_add_test(unit_tests
+  unit/amd_test.cpp
   unit/check_test.cpp
   unit/options_test.cpp
   unit/launch_controller_test.cpp
@@ -34,9 +35,11 @@ ddprun_add_test(unit_tests
   unit/lifecycle_test.cpp
   unit/listener_test.cpp
   unit/output_test.cpp
+  unit/pmi_test.cpp
   unit/protocol_test.cpp
   unit/ras_test.cpp
   unit/recovery_test.cpp
+  unit/schedulers_test.cpp
   unit/site_test.cpp
   unit/stall_test.cpp
   unit/store_test.cpp
