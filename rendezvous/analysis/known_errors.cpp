@@ -39,13 +39,28 @@ constexpr std::string_view check_infiniband =
 constexpr std::string_view match_driver =
     "the driver is older than the program's CUDA: upgrade it, or use a build for an earlier CUDA";
 constexpr std::string_view use_less_gpu_memory =
-    "use less GPU memory, and check with nvidia-smi that nothing else is on that GPU";
+    "use less GPU memory, and check with nvidia-smi or amd-smi that nothing else is on that GPU";
+constexpr std::string_view use_less_amd_memory =
+    "use less GPU memory, and check with amd-smi that nothing else is on that GPU";
+constexpr std::string_view retire_gpu = "the GPU's memory is faulty: take the node out of service";
+constexpr std::string_view build_for_gpu =
+    "the program has no code for this GPU: install or make a build for its architecture";
+constexpr std::string_view reach_amd_gpu =
+    "HIP finds no GPU: see that rocminfo lists it, and that nothing between ddprun and the "
+    "program sets ROCR_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES";
+constexpr std::string_view find_amd_fault =
+    "a kernel's bug or a GPU's fault: look for amdgpu lines in dmesg; AMD_SERIALIZE_KERNEL=3 "
+    "shows the kernel";
+constexpr std::string_view find_amd_kernel =
+    "usually a kernel's bug: AMD_SERIALIZE_KERNEL=3 shows the kernel";
+constexpr std::string_view share_amd_memory =
+    "RCCL cannot share GPU memory: try HSA_ENABLE_IPC_MODE_LEGACY=0 or =1, or NCCL_P2P_DISABLE=1";
 constexpr std::string_view load_uvm =
     "CUDA could not reach the GPU: check nvidia-smi, and that nvidia-uvm is loaded "
     "(nvidia-modprobe -u -c=0)";
 constexpr std::string_view ask_nccl = "run again with NCCL_DEBUG=WARN to see what NCCL tripped on";
 constexpr std::string_view take_stacks =
-    "a CUDA call, an NCCL call or the GIL blocked PyTorch's watchdog: take stacks with py-spy";
+    "a GPU call, an NCCL call or the GIL blocked PyTorch's watchdog: take stacks with py-spy";
 constexpr std::string_view raise_memory_limit = "ask for more memory (--mem under Slurm)";
 constexpr std::string_view fix_gloo_interface =
     "set GLOO_SOCKET_IFNAME to the exact name of the interface that reaches the other nodes";
@@ -57,9 +72,31 @@ constexpr std::string_view harmless = "harmless on its own";
 // The first match wins. Specific texts come before the general ones that wrap them: an ECC error
 // is printed inside a watchdog's message, and a lost peer inside NCCL's "unhandled system error".
 constexpr auto table = std::to_array<ErrorText>({
+    // AMD's GPUs. Many of HIP's texts are CUDA's, and the rows for those follow.
+    {"hw exception by gpu node...reason :ecc", cause, retire_gpu, true},
+    {"hw exception by gpu node", cause, find_amd_fault},
+    {"hip out of memory", cause, use_less_amd_memory},
+    {"hip error: out of memory", cause, use_less_amd_memory},
+    {"hip failure...out of memory", cause, "leave some GPU memory free for RCCL's buffers"},
+    {"hsa_status_error_out_of_resources", cause, use_less_amd_memory},
+    {"no hip gpus are available", cause, reach_amd_gpu},
+    {"no rocm-capable device is detected", cause, reach_amd_gpu},
+    {"hip_visible_devices contains more devices than", cause,
+     "HIP_VISIBLE_DEVICES counts within ROCR_VISIBLE_DEVICES: set them only outside ddprun"},
+    {"driver version is insufficient for runtime version", cause,
+     "the amdgpu driver is older than the program's ROCm: upgrade it, or use an earlier ROCm"},
+    {"hsa_status_error_invalid_isa", cause, build_for_gpu},
+    {"hip error: unspecified launch failure", cause, find_amd_fault},
+    {"hip failure...unspecified launch failure", cause, find_amd_fault},
+    {"hip error: unknown error", cause, find_amd_fault},
+    {"hsa_status_error_exception", cause,
+     "usually an index out of range: AMD_SERIALIZE_KERNEL=3 shows the kernel"},
+    {"hsa_status_error_illegal_instruction", cause, find_amd_fault},
+    {"hsa_no_scratch_reclaim=1 must be set", cause, "set HSA_NO_SCRATCH_RECLAIM=1 for this RCCL"},
+    {"hipipcgetmemhandle failed", cause, share_amd_memory},
+
     // GPU
-    {"uncorrectable ecc error", cause, "the GPU's memory is faulty: take the node out of service",
-     true},
+    {"uncorrectable ecc error", cause, retire_gpu, true},
     {"gpu has fallen off the bus", cause, "the GPU is lost: reboot the node", true},
     {"cuda out of memory", cause, use_less_gpu_memory},
     {"cuda error: out of memory", cause, use_less_gpu_memory},
@@ -79,13 +116,14 @@ constexpr auto table = std::to_array<ErrorText>({
     {"unsupported display driver / cuda driver combination", cause,
      "libcuda does not suit the kernel's driver: reboot after an upgrade, or take a cuda-compat "
      "folder off LD_LIBRARY_PATH"},
-    {"no kernel image is available", cause,
-     "the program has no code for this GPU: install or make a build for its architecture"},
+    {"no kernel image is available", cause, build_for_gpu},
+    {"invalid device function", cause, build_for_gpu},
     {"cuda error: unknown error", cause, load_uvm},
     {"cuda unknown error", cause, load_uvm},
     {"cuda failure 999", cause, load_uvm},
     {"unspecified launch failure", cause,
-     "a kernel's bug or a GPU's fault: look for Xid lines in dmesg, then try compute-sanitizer"},
+     "a kernel's bug or a GPU's fault: look for Xid or amdgpu lines in dmesg, then try "
+     "compute-sanitizer or rocgdb"},
     {"device-side assert triggered", cause,
      "usually an index out of range: CUDA_LAUNCH_BLOCKING=1 shows the kernel"},
 
@@ -209,8 +247,13 @@ constexpr auto table = std::to_array<ErrorText>({
     {"software caused connection abort", ambiguous, check_route},
     {"uncorrectable nvlink error", ambiguous,
      "every GPU on that link may report this: dmesg has an Xid for the faulty one"},
+    {"hip error: an illegal memory access", ambiguous, find_amd_kernel},
+    {"hip failure...an illegal memory access", ambiguous, find_amd_kernel},
+    {"memory access fault by gpu node", ambiguous, find_amd_kernel},
+    {"hsa_status_error_memory_", ambiguous, find_amd_kernel},
+    {"aborting with error : hsa_status_", ambiguous, find_amd_fault},
     {"an illegal memory access was encountered", ambiguous,
-     "usually a kernel's bug: run it under compute-sanitizer"},
+     "usually a kernel's bug: run it under compute-sanitizer or rocgdb"},
     {"invalid access of peer gpu memory", ambiguous,
      "an NVLink peer vanished or the hardware failed: look for Xid lines in dmesg"},
     {"received a dump signal due to a collective timeout", ambiguous, find_late_rank},
@@ -228,6 +271,8 @@ constexpr auto table = std::to_array<ErrorText>({
 
     // Harmless
     {"no plugin found (libnccl-net", noise, harmless},
+    {"numa auto balancing enabled", noise, "it only makes RCCL's speed vary"},
+    {"missing \"iommu=pt\" from kernel", noise, "matters only if RCCL hangs"},
     {"failed to open libibverbs", noise, "matters only where InfiniBand is expected"},
     {"hostname of the client socket cannot be retrieved", noise, harmless},
     {"network addresses of...cannot be retrieved", noise, "if it repeats, use an IP address"},
@@ -267,7 +312,8 @@ bool is_mistake_in_program(std::string_view summary, bool came_at_start) {
     return std::ranges::any_of(texts, [&](auto part) { return contains(summary, part); });
   };
   // An import also fails when its disk or the driver does.
-  if (names_any({"Input/output error", "Stale file handle", "Cannot allocate memory", "libcuda."}))
+  if (names_any({"Input/output error", "Stale file handle", "Cannot allocate memory", "libcuda.",
+                 "libamdhip64.", "libhsa-runtime64."}))
     return false;
   return names_any(
              {"SyntaxError:", "IndentationError:", "TabError:", "error: unrecognized arguments",
