@@ -61,6 +61,7 @@ add_library(ddprun_launcher STATIC
   plan/program.cpp
   plan/rendezvous_plan.cpp
   plan/run_plan.cpp
+  plan/site_plan.cpp
   plan/slurm_plan.cpp
   remote/build_id.cpp
   remote/child.cpp
@@ -81,6 +82,7 @@ add_library(ddprun_launcher STATIC
   render/node_event_text.cpp
   render/profile_view.cpp
   render/report_file.cpp
+  render/status_file.cpp
   render/table.cpp
   render/timeline_page.cpp
   render/verdict_text.cpp
@@ -88,6 +90,9 @@ add_library(ddprun_launcher STATIC
   servers/metrics_server.cpp
   servers/rendezvous.cpp
   servers/server_host.cpp
+  sites/kubernetes.cpp
+  sites/site.cpp
+  sites/sites.cpp
   sites/slurm/slurm.cpp
   sites/slurm/slurm_processes.cpp
   sites/slurm/slurm_queries.cpp

@@ -24,7 +24,9 @@
 #include "launcher/remote/build_id.hpp"
 #include "launcher/remote/login_command.hpp"
 #include "launcher/render/help.hpp"
+#include "launcher/render/status_file.hpp"
 #include "launcher/servers/servers.hpp"
+#include "launcher/sites/sites.hpp"
 #include "rendezvous/analysis/known_errors.hpp"
 #include "rendezvous/base/text.hpp"
 #include "rendezvous/protocol/verdict.hpp"
@@ -104,8 +106,18 @@ int launch(const std::vector<std::string>& words) {
   return commands.at(name)(line);
 }
 
-int complain(const std::exception& error, int code) {
+// A job that never began still has an outcome for its site to show.
+void tell_site(const std::exception& error, const std::vector<std::string>& words) {
+  const Subcommand* const named = words.empty() ? nullptr : find_subcommand(words.front());
+  if (named != nullptr && !named->starts_job()) return;
+  const std::optional<Site> site = find_site(own_surroundings());
+  if (site && site->status_file)
+    write_status(*site->status_file, "ddprun: " + printable(error.what()) + "\n");
+}
+
+int complain(const std::exception& error, int code, const std::vector<std::string>& words) {
   remark(error.what());
+  tell_site(error, words);
   const ErrorText* const known = classify_error_text(error.what());
   if (known != nullptr && code != exit_code::usage) remark("advice: " + std::string(known->advice));
   return code;
@@ -117,11 +129,12 @@ int complain(const std::exception& error, int code) {
 int main(int argc, char** argv) {
   ddprun::open_standard_streams();
   ddprun::step_aside_from_pid_1();
+  const std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
   try {
-    return ddprun::launch({argv + std::min(argc, 1), argv + argc});
+    return ddprun::launch(words);
   } catch (const ddprun::UsageError& error) {
-    return ddprun::complain(error, ddprun::exit_code::usage);
+    return ddprun::complain(error, ddprun::exit_code::usage, words);
   } catch (const std::exception& error) {
-    return ddprun::complain(error, ddprun::exit_code::infrastructure);
+    return ddprun::complain(error, ddprun::exit_code::infrastructure, words);
   }
 }

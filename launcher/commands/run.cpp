@@ -14,10 +14,12 @@
 #include "launcher/options/usage_error.hpp"
 #include "launcher/options/values.hpp"
 #include "launcher/plan/rendezvous_plan.hpp"
+#include "launcher/plan/site_plan.hpp"
 #include "launcher/plan/slurm_plan.hpp"
 #include "launcher/render/dry_run.hpp"
 #include "launcher/render/help.hpp"
 #include "launcher/render/manual.hpp"
+#include "launcher/sites/sites.hpp"
 #include "launcher/sites/slurm/slurm_processes.hpp"
 #include "launcher/sites/slurm/slurm_queries.hpp"
 #include "rendezvous/analysis/causes.hpp"
@@ -135,6 +137,7 @@ int run_command(CommandLine line, const std::vector<std::string>& words,
   apply_variables(spec.variables);
   const Installation installation = find_installation();
 
+  const std::optional<Site> site = srun_options ? std::nullopt : find_site(own_surroundings());
   const std::optional<SlurmJob> slurm = find_slurm_job();
   const bool submits =
       line.subcommand->name == "submit" || settle_detaching(spec, slurm || srun_options);
@@ -146,6 +149,7 @@ int run_command(CommandLine line, const std::vector<std::string>& words,
   if (spec.requeue && (!slurm || submits || spec.names_hosts()))
     throw UsageError("--requeue is for a job that sbatch has started, without --hosts");
   if (submits) return run_through_daemons(spec, load_config(spec), installation, true);
+  if (site) adopt_site(spec, *site);
   if (spec.names_hosts()) {
     if (slurm && slurm->step && (slurm->step->hosts.size() > 1 || slurm->step->tasks_here > 1)) {
       throw UsageError(
@@ -157,6 +161,7 @@ int run_command(CommandLine line, const std::vector<std::string>& words,
   if (srun_options || (slurm && needs_srun(spec, *slurm) && !can_do_without_srun(spec, *slurm))) {
     return run_through_srun(spec, words, srun_options, slurm, installation);
   }
+  if (site) take_sites_place(spec, *site);
   // A job of one node has no use for the config, and should not fail for it.
   const bool may_use_config =
       spec.nodes->max > 1 && !spec.standalone && (!slurm || spec.names_endpoint());

@@ -50,8 +50,15 @@ struct ClusterOptions {
   bool names_hosts() const { return hosts || hostfile; }
 };
 
+// A file whose text a site shows as the job's outcome.
+struct StatusFile {
+  std::string path;
+  std::size_t most_bytes = 0;
+  bool is_failure_file = false;  // it is made only for a failure; any other is there already
+};
+
 // A job as the user asked for it. Its options check their own values, and launcher/plan checks how
-// they go together. Slurm, the config and a launcher of other nodes fill in what is left open.
+// they go together. The site, the config and a launcher of other nodes fill in what is left open.
 struct JobSpec : ClusterOptions {
   Option<read_node_range> nodes;
   Option<read_worker_count> workers;
@@ -113,6 +120,13 @@ struct JobSpec : ClusterOptions {
   Switch dry_run;
   Switch is_check;  // no flag sets it
   Switch json;
+
+  // Only a site sets these.
+  TextOption site;
+  LazyOption<read_number<protocol::max_nodes>> wished_rank;  // granted unless another node has it
+  bool is_key_private = false;                               // even if its mode lets everyone read
+  std::optional<StatusFile> status_file;
+  std::vector<std::string> notes;  // printed at start-up
 
   // These change nothing, but a wrong value or a plug-in should not pass in silence.
   Option<read_grace> monitor_interval;

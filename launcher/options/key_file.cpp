@@ -34,20 +34,24 @@ std::string advice_for_unreadable(const std::string& path) {
                      group_name(status.st_gid));
 }
 
-std::string key_text(const Setting& file) {
+std::string key_text(const Setting& file, bool is_private) {
   try {
     return lowercase(trim(as_plain_lines(read_user_file(file), file.value)));
   } catch (const UsageError& error) {
-    throw UsageError(error.what() + advice_for_unreadable(file.value));
+    const bool is_closed = is_private && access(file.value.c_str(), R_OK) != 0 && errno == EACCES;
+    throw UsageError(error.what() +
+                     (is_closed ? "; leave the volume's defaultMode out, or give the pod an fsGroup"
+                                : advice_for_unreadable(file.value)));
   }
 }
 
 }  // namespace
 
-std::string read_key_file(const Setting& file) {
-  std::string key = key_text(file);
+std::string read_key_file(const Setting& file, bool is_private) {
+  std::string key = key_text(file, is_private);
   struct stat status{};
-  if (stat(file.value.c_str(), &status) == 0 && (status.st_mode & (S_IROTH | S_IWOTH)) != 0) {
+  if (!is_private && stat(file.value.c_str(), &status) == 0 &&
+      (status.st_mode & (S_IROTH | S_IWOTH)) != 0) {
     throw UsageError(
         fmt::format("everyone can read or write the key '{}', and whoever holds it can run "
                     "programs; make a new one with ddprun keygen, or chmod o-rw it",

@@ -8,7 +8,8 @@
 
 namespace ddprun {
 
-std::string read_key_file(const Setting& file);
+// One that everyone can read is refused, unless `is_private`: no other user sees the file at all.
+std::string read_key_file(const Setting& file, bool is_private = false);
 
 // Writes a new key, creating the folder if needed. Never overwrites a file.
 void write_new_key(const std::string& path);

@@ -116,6 +116,11 @@ std::string plan_rendezvous(const JobSpec& spec, AgentConfig& config) {
     }
   }
 
+  if (spec.wished_rank && config.nodes.max > 1) {
+    config.node_rank = *spec.wished_rank;
+    config.node_rank_is_hint = true;
+  }
+
   rendezvous.job_id = config.nodes.max == 1 && (spec.standalone || (is_static && !has_port))
                           ? random_job_id()
                           : protocol::no_job_id;

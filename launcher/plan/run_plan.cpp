@@ -174,12 +174,14 @@ void label_merged_output(OutputOptions& output) {
 
 RunPlan plan_run(const JobSpec& spec, const Installation& installation,
                  const ReadVariable& read_variable) {
-  RunPlan plan{.torch_error_file = read_variable("TORCHELASTIC_ERROR_FILE").value_or("")};
+  RunPlan plan{.torch_error_file = read_variable("TORCHELASTIC_ERROR_FILE").value_or(""),
+               .status_file = spec.status_file};
   AgentConfig& config = plan.agent;
+  config.notes = spec.notes;
   config.host = net::host_name();
   plan.endpoint_source = plan_rendezvous(spec, config);
   if (spec.key_file && config.nodes.max > 1)
-    config.rendezvous.key = read_key_file(spec.key_file.setting());
+    config.rendezvous.key = read_key_file(spec.key_file.setting(), spec.is_key_private);
   plan_workers(spec, config);
   plan_supervision(spec, config);
   plan_store(spec, read_variable, config);

@@ -14,6 +14,7 @@ struct RunPlan {
   std::string endpoint_source;  // the settings that made it; empty for the default
   std::string report_file;
   std::string torch_error_file;  // ddprun's own TORCHELASTIC_ERROR_FILE
+  std::optional<StatusFile> status_file;
 };
 
 // Checks how the options go together, and resolves the program. Throws UsageError.

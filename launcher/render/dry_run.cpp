@@ -70,6 +70,11 @@ std::string server_text(const RendezvousConfig& rendezvous) {
   return {};
 }
 
+void add_site(Table& table, const JobSpec& spec) {
+  if (spec.site) table.add("site", *spec.site, spec.site);
+  if (spec.status_file) table.add("verdict file", spec.status_file->path, spec.site);
+}
+
 void add_meeting(Table& table, const JobSpec& spec, const RunPlan& plan) {
   const AgentConfig& config = plan.agent;
   const RendezvousConfig& rendezvous = config.rendezvous;
@@ -77,7 +82,7 @@ void add_meeting(Table& table, const JobSpec& spec, const RunPlan& plan) {
   table.add("nnodes", node_range_text(config.nodes), spec.nodes, spec.standalone);
   const std::string unranked = is_alone ? "0" : "chosen when the nodes meet";
   table.add("node-rank", config.node_rank ? std::to_string(*config.node_rank) : unranked,
-            spec.node_rank);
+            spec.node_rank, spec.wished_rank);
   table.add("rdzv-backend", config.node_rank_is_hint ? "c10d" : "static", spec.backend,
             spec.standalone);
   table.add("rdzv-endpoint", server_text(rendezvous), is_alone ? "" : plan.endpoint_source);
@@ -151,6 +156,7 @@ std::string dry_run_of_hosts(const JobSpec& spec, const RunPlan& plan,
                              const std::vector<std::string>& hosts) {
   Table table;
   table.add("command", shell_words(spec.program), "PROGRAM");
+  add_site(table, spec);
   table.add("nnodes", node_range_text(plan.agent.nodes), spec.nodes);
   for (std::size_t node = 0; node < hosts.size(); ++node)
     table.add(fmt::format("node {}", node), hosts[node],
@@ -169,6 +175,7 @@ DryRun dry_run(const JobSpec& spec, const RunPlan& plan) {
 
   Table table;
   add_command(table, config.program);
+  add_site(table, spec);
   add_meeting(table, spec, plan);
   add_workers(table, spec, config, gpus, setup.plan);
   add_timeouts(table, spec, config.timeouts);

@@ -6,6 +6,8 @@
 
 #include "launcher/render/clock_text.hpp"
 #include "launcher/render/document.hpp"
+#include "launcher/render/status_file.hpp"
+#include "launcher/render/verdict_text.hpp"
 #include "launcher/system/atomic_file.hpp"
 #include "rendezvous/analysis/causes.hpp"
 #include "rendezvous/base/text.hpp"
@@ -99,6 +101,12 @@ std::vector<VerdictFile> report_files(const RunPlan& plan) {
                                   ? ""
                                   : write_atomically(path,
                                                      torch_error_json(verdict.causes.front()));
+                     }});
+  }
+  if (const std::optional<StatusFile>& file = plan.status_file) {
+    files.push_back({file->path, [file = *file](const Verdict& verdict, bool) {
+                       const bool is_due = !file.is_failure_file || verdict.exit_code() != 0;
+                       return is_due ? write_status(file, verdict_text(verdict)) : "";
                      }});
   }
   return files;

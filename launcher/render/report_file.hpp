@@ -11,7 +11,7 @@ namespace ddprun {
 // The --report document. Its fields are public: they may be added to, and never changed.
 std::string report_json(const Verdict& verdict, const std::string& job_id);
 
-// --report, and ddprun's own TORCHELASTIC_ERROR_FILE, where there are such.
+// --report, ddprun's own TORCHELASTIC_ERROR_FILE and the site's status file, where there are such.
 std::vector<VerdictFile> report_files(const RunPlan& plan);
 
 }  // namespace ddprun

@@ -1,0 +1,45 @@
+#include "launcher/sites/sites.hpp"
+
+#include <unistd.h>
+
+#include <array>
+#include <filesystem>
+
+#include "launcher/options/user_file.hpp"
+#include "rendezvous/base/text.hpp"
+
+namespace ddprun {
+namespace {
+
+// A site's variables are inherited by whatever runs inside it, so the inner ones come first.
+constexpr std::array site_finders{find_kubernetes};
+
+std::optional<std::string> file_if_present(const Setting& path) {
+  if (access(path.value.c_str(), F_OK) != 0) return std::nullopt;
+  return read_user_file(path);
+}
+
+std::vector<std::string> names_in_folder(const std::string& path) {
+  std::vector<std::string> names;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(path, ignored))
+    names.push_back(entry.path().filename());
+  return names;
+}
+
+}  // namespace
+
+std::optional<Site> find_site(const Surroundings& here) {
+  // A worker inherits the variables of a place that its own agent has taken.
+  if (here.has("DDPRUN_ATTEMPT") || here.has("SLURM_JOB_ID")) return std::nullopt;
+  for (const auto find : site_finders) {
+    if (std::optional<Site> site = find(here)) return site;
+  }
+  return std::nullopt;
+}
+
+Surroundings own_surroundings() {
+  return {environment_variable, file_if_present, names_in_folder, net::host_name()};
+}
+
+}  // namespace ddprun
