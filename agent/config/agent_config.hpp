@@ -79,6 +79,8 @@ struct AgentConfig {
   std::optional<int> console_rank;
   std::optional<LauncherLinkOptions> launcher_link;
   SlurmRole slurm;
+  bool is_replaced = false;     // the site starts another node in place of one that it ends
+  bool shares_threads = false;  // OMP_NUM_THREADS is the site's figure for the whole node
 
   std::vector<std::string> notes;  // printed at start-up
   std::optional<Cause> fault;      // why this node cannot run; sent to the other nodes
