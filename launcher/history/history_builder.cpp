@@ -25,6 +25,10 @@ void HistoryBuilder::note(const JobEvent& event, TimePoint now) {
         end_attempt(end.attempt, end.verdict, at);
       },
       [&](const job_event::AttemptStarted&) {},
+      [&](const job_event::Resumed& resume) {
+        for (const Remark& remark : describe_(event))
+          history_.attempts.back().resume = {at, remark.text, resume.age.has_value()};
+      },
       [&](const job_event::Usage& usage) { add_sample(usage); },
       [&](const job_event::Stalled& stalled) {
         if (!stalled.is_reminder) add_note(stall, stalled.cause.node_rank, event);

@@ -11,12 +11,13 @@ using Way = NodeAddress::Way;
 using Topic = JobHistory::Note::Topic;
 BOOST_DESCRIBE_ENUM(Way, local, ssh, srun)
 BOOST_DESCRIBE_ENUM(Topic, other, stall, straggler, gpu, node)
-BOOST_DESCRIBE_ENUM(TimeUse, start_up, training, stall, recovery)
+BOOST_DESCRIBE_ENUM(TimeUse, start_up, training, stall, recovery, redone)
 BOOST_DESCRIBE_STRUCT(NodeAddress, (), (way, host, user, port, slot, slurm_job))
 BOOST_DESCRIBE_STRUCT(TimeAccount::Span, (), (use, from))
 BOOST_DESCRIBE_STRUCT(TimeAccount, (), (spans, forgotten, has_seen_steps))
+BOOST_DESCRIBE_STRUCT(JobHistory::Resume, (), (at, text, is_timed))
 BOOST_DESCRIBE_STRUCT(JobHistory::Attempt, (),
-                      (number, began, ended, nodes, ranks, hosts, cause, culprit))
+                      (number, began, ended, nodes, ranks, hosts, cause, culprit, resume))
 BOOST_DESCRIBE_STRUCT(JobHistory::Note, (), (at, topic, text, details, host))
 BOOST_DESCRIBE_STRUCT(JobHistory::Sample, (), (at, step_time, memory, gpu_memory))
 BOOST_DESCRIBE_STRUCT(JobHistory, (),

@@ -29,6 +29,12 @@ struct NodeAddress {
 
 // What has happened to one job. Its times count from `started_at`.
 struct JobHistory {
+  struct Resume {
+    Duration at{};
+    std::string text;
+    bool is_timed = false;  // the training that it undid is in the account of time
+  };
+
   struct Attempt {
     int number = 0;
     Duration began{};
@@ -38,6 +44,7 @@ struct JobHistory {
     RankSet hosts;  // indices into the job's
     std::optional<Cause> cause;
     std::optional<int> culprit;  // the index of the cause's host
+    std::optional<Resume> resume;
   };
 
   struct Note {

@@ -1,6 +1,7 @@
 #include "launcher/render/event_text.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <string_view>
 #include <utility>
@@ -184,10 +185,22 @@ Remarks remarks_on(const job_event::FirstStep& /*event*/) { return {}; }
 Remarks remarks_on(const job_event::StoodStill& /*event*/) { return {}; }
 Remarks remarks_on(const job_event::Usage& /*event*/) { return {}; }
 Remarks remarks_on(const job_event::GpuWarning& /*event*/) { return {}; }
+Remarks remarks_on(const job_event::Resumed& /*event*/) { return {}; }
+
+std::string resume_text(const job_event::Resumed& resume) {
+  constexpr std::array sources{"each node's own memory", "a copy on another node", "disk"};
+  const std::string again = resume.reached > resume.step
+                                ? fmt::format("; training had come to step {}", resume.reached)
+                                : "";
+  return fmt::format("resumed at step {}, from {}{}", resume.step,
+                     sources.at(static_cast<std::size_t>(resume.source)), again);
+}
 
 }  // namespace
 
 std::vector<Remark> recorded_text(const JobEvent& event) {
+  if (const auto* const resume = std::get_if<job_event::Resumed>(&event))
+    return {{resume_text(*resume)}};
   const auto* const warning = std::get_if<job_event::GpuWarning>(&event);
   return warning != nullptr
              ? Remarks{{fmt::format("warning: on {}, {}", warning->host, warning->text)}}

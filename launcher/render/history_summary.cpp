@@ -11,10 +11,21 @@
 #include "rendezvous/base/text.hpp"
 
 namespace ddprun {
+namespace {
+
+bool has_timed_resume(const JobHistory::Attempt& attempt) {
+  return attempt.resume && attempt.resume->is_timed;
+}
+
+}  // namespace
 
 std::string share_text(Duration part, Duration whole) {
   const double share = std::chrono::duration<double>(part) / std::max<Duration>(whole, 1ns);
   return fmt::format("{} ({:.0f}%)", part > 0s ? duration_text(part) : "0s", 100 * share);
+}
+
+bool knows_of(const JobHistory& history, TimeUse use) {
+  return use != TimeUse::redone || std::ranges::any_of(history.attempts, has_timed_resume);
 }
 
 std::string hosts_text(const JobHistory& history, const JobHistory::Attempt& attempt) {
@@ -54,7 +65,7 @@ std::vector<std::string> unknowns_of(const JobHistory& history, bool is_running)
     unknowns.emplace_back(
         "how much of the training time was the program's own start-up, since no optimiser step was "
         "seen");
-  if (history.attempts.size() > 1)
+  if (!std::all_of(history.attempts.begin() + 1, history.attempts.end(), has_timed_resume))
     unknowns.emplace_back(
         "how much training was done twice, from the last checkpoint to a failure");
   if (history.attempts.front().number > 0)
@@ -69,6 +80,10 @@ std::string history_summary(const JobHistory& history, Duration length, bool is_
     lines.emplace(attempt.began,
                   fmt::format("attempt {} began on {} ({})", attempt.number,
                               hosts_text(history, attempt), counted(attempt.ranks, "rank")));
+    if (attempt.resume) {
+      lines.emplace(std::min(attempt.resume->at, attempt.ended.value_or(length)),
+                    fmt::format("attempt {} {}", attempt.number, attempt.resume->text));
+    }
     if (!attempt.ended) continue;
     lines.emplace(*attempt.ended, fmt::format("attempt {} ended after {}: {}", attempt.number,
                                               duration_text(*attempt.ended - attempt.began),
@@ -92,9 +107,11 @@ std::string history_summary(const JobHistory& history, Duration length, bool is_
   if (!history.attempts.empty()) {
     std::vector<std::string> shares;
     shares.reserve(time_use_words.size());
-    for (const auto& [use, word] : time_use_words)
+    for (const auto& [use, word] : time_use_words) {
+      if (!knows_of(history, use)) continue;
       shares.push_back(
           fmt::format("{} {}", word, share_text(history.time.total(use, length), length)));
+    }
     text += fmt::format("time: {}\n", join(shares, ", "));
   }
   for (const std::string& unknown : unknowns_of(history, is_running))

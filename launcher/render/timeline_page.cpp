@@ -30,6 +30,7 @@ svg{width:100%;display:block}text{font-size:12px;fill:#5b6472}.troubled{fill:#b3
 .key{margin-right:18px;white-space:nowrap}.key i{display:inline-block;width:11px;height:11px;margin-right:5px}
 .use0{fill:#9db7dd;background:#9db7dd}.use1{fill:#3f9c76;background:#3f9c76}
 .use2{fill:#eda91f;background:#eda91f}.use3{fill:#8a63c4;background:#8a63c4}
+.use4{fill:#d9825f;background:#d9825f}
 .absent{fill:#eef0f3}.grid{stroke:#dde1e7}.failure{fill:#b3261e;stroke:#fff}.warning{fill:#1d2330;stroke:#fff}
 .series{fill:none;stroke:#2c5fa8;stroke-width:1.6;stroke-linejoin:round}.point{fill:#2c5fa8}
 details{border-top:1px solid #dde1e7;padding:6px 0}summary{cursor:pointer}time{color:#5b6472;margin-right:8px}
@@ -97,6 +98,7 @@ class TimelinePage {
     std::string bar;
     std::string keys;
     for (const auto& [use, word] : time_use_words) {
+      if (!knows_of(history_, use)) continue;
       const Duration total = history_.time.total(use, length_);
       bar += fmt::format(R"(<div class="use{}" style="flex:{}"></div>)", static_cast<int>(use),
                          total / 1ms);
@@ -300,6 +302,13 @@ class TimelinePage {
     std::multimap<Duration, std::string> entries;
     for (const JobHistory::Attempt& attempt : history_.attempts) {
       const Duration end = attempt.ended.value_or(length_);
+      if (attempt.resume) {
+        const Duration at = std::min(attempt.resume->at, end);
+        entries.emplace(
+            at,
+            entry(fmt::format("resume{}", attempt.number), at,
+                  fmt::format("attempt {} {}", attempt.number, attempt.resume->text), {}, false));
+      }
       const std::string line = fmt::format("attempt {}, after {}: {}", attempt.number,
                                            duration_text(end - attempt.began),
                                            ending_text(history_, attempt, is_running_));

@@ -9,14 +9,32 @@
 namespace ddprun {
 namespace {
 
+Duration& forgotten_of(TimeAccount& account, TimeUse use) {
+  account.forgotten.resize(static_cast<std::size_t>(TimeUse::redone) + 1);
+  return account.forgotten[static_cast<std::size_t>(use)];
+}
+
 void open_span(TimeAccount& account, TimeUse use, Duration from) {
   std::vector<TimeAccount::Span>& spans = account.spans;
   if (!spans.empty() && spans.back().use == use) return;
   spans.push_back({use, spans.empty() ? from : std::max(from, spans.back().from)});
-  if (spans.size() <= TimeAccount::most_spans) return;
-  account.forgotten.resize(static_cast<std::size_t>(TimeUse::recovery) + 1);
-  account.forgotten[static_cast<std::size_t>(spans[0].use)] += spans[1].from - spans[0].from;
-  spans.erase(spans.begin());
+  while (spans.size() > TimeAccount::most_spans) {
+    forgotten_of(account, spans[0].use) += spans[1].from - spans[0].from;
+    spans.erase(spans.begin());
+  }
+}
+
+// The last span is of the attempt that resumes.
+void undo_training(TimeAccount& account, Duration since) {
+  std::vector<TimeAccount::Span>& spans = account.spans;
+  if (spans.empty()) return;
+  // A server that has taken over has no spans from before.
+  if (since < spans[0].from) forgotten_of(account, TimeUse::redone) += spans[0].from - since;
+  for (auto span = spans.begin(); span + 1 != spans.end(); ++span) {
+    if (span->use != TimeUse::training || span[1].from <= since) continue;
+    if (span->from < since) span = spans.insert(span + 1, {.from = since});
+    span->use = TimeUse::redone;
+  }
 }
 
 // The first step ever shows that the time before it was no training.
@@ -48,6 +66,9 @@ void TimeAccount::note(Duration at, const JobEvent& event) {
           open_span(*this, spans[spans.size() - 2].use, at);
       },
       [&](const job_event::AttemptEnded&) { open_span(*this, TimeUse::recovery, at); },
+      [&](const job_event::Resumed& resume) {
+        if (resume.age) undo_training(*this, std::max(at - *resume.age, Duration()));
+      },
       [](const auto&) {},
   };
   std::visit(take, event);

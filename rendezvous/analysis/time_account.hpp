@@ -7,7 +7,8 @@
 
 namespace ddprun {
 
-enum class TimeUse { start_up, training, stall, recovery };
+// `redone` is training that a resume from an earlier step has undone.
+enum class TimeUse { start_up, training, stall, recovery, redone };
 
 // Divides a job's wall time by its events. All times count from the job's start. A program that
 // shows no steps is taken to train for as long as it runs.
@@ -23,7 +24,7 @@ struct TimeAccount {
   void note(Duration at, const JobEvent& event);
   Duration total(TimeUse use, Duration now) const;
   Duration lost(Duration now) const {
-    return total(TimeUse::stall, now) + total(TimeUse::recovery, now);
+    return total(TimeUse::stall, now) + total(TimeUse::recovery, now) + total(TimeUse::redone, now);
   }
 
   std::vector<Span> spans;

@@ -39,6 +39,9 @@ void HistoryFeed::on_event(const Member& member, const JobEvent& event) {
       [&](job_event::FirstStep step) {
         if (!std::exchange(has_stepped_, true)) job_.record(step);
       },
+      [&](const job_event::Resumed& resume) {
+        if (!std::exchange(has_resumed_, true)) job_.record(resume);
+      },
       [&](const job_event::Usage& usage) {
         usage_ = {std::max(usage_.step_time, usage.step_time),
                   std::max(usage_.memory, usage.memory),

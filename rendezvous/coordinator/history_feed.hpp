@@ -19,6 +19,7 @@ class HistoryFeed {
  private:
   JobState& job_;
   bool has_stepped_ = false;
+  bool has_resumed_ = false;
   job_event::Usage usage_;  // since node 0 last sent its own
 };
 

@@ -73,6 +73,9 @@ BOOST_DESCRIBE_STRUCT(AttemptBegan, (), (attempt, run, job_started_at, at, nodes
 BOOST_DESCRIBE_STRUCT(StoodStill, (), (waited))
 BOOST_DESCRIBE_STRUCT(Usage, (), (step_time, memory, gpu_memory))
 BOOST_DESCRIBE_STRUCT(GpuWarning, (), (node_rank, host, text))
+using ResumedSource = Resumed::Source;
+BOOST_DESCRIBE_ENUM(ResumedSource, memory, copy, disk)
+BOOST_DESCRIBE_STRUCT(Resumed, (), (step, source, reached, age))
 }  // namespace job_event
 
 namespace inspection {

@@ -177,16 +177,26 @@ struct GpuWarning {
   std::string text;
 };
 
+// The attempt goes on from a snapshot of training state.
+struct Resumed {
+  enum class Source { memory, copy, disk };
+
+  std::int64_t step = 0;
+  Source source = Source::memory;  // the furthest that any rank's part came from
+  std::int64_t reached = 0;        // by the attempt before
+  // Since the job was last at this step; absent if none of its nodes saw that.
+  std::optional<Duration> age;
+};
+
 }  // namespace job_event
 
-using JobEvent =
-    std::variant<job_event::AttemptStarted, job_event::AttemptEnded, job_event::NodeSilent,
-                 job_event::NodeAnswersAgain, job_event::NodeLost, job_event::NodeRefused,
-                 job_event::NodeSetAside, job_event::NodesAbsent, job_event::NodeRankRepeated,
-                 job_event::SoftwareDiffers, job_event::Stalled, job_event::BusyRanks,
-                 job_event::MovesAgain, job_event::Straggler, job_event::BlindSpot,
-                 job_event::RanksOutlast, job_event::ErrorSwallowed, job_event::Debugging,
-                 job_event::AttemptBegan, job_event::FirstStep, job_event::StoodStill,
-                 job_event::Usage, job_event::GpuWarning, job_event::ServerMoved>;
+using JobEvent = std::variant<
+    job_event::AttemptStarted, job_event::AttemptEnded, job_event::NodeSilent,
+    job_event::NodeAnswersAgain, job_event::NodeLost, job_event::NodeRefused,
+    job_event::NodeSetAside, job_event::NodesAbsent, job_event::NodeRankRepeated,
+    job_event::SoftwareDiffers, job_event::Stalled, job_event::BusyRanks, job_event::MovesAgain,
+    job_event::Straggler, job_event::BlindSpot, job_event::RanksOutlast, job_event::ErrorSwallowed,
+    job_event::Debugging, job_event::AttemptBegan, job_event::FirstStep, job_event::StoodStill,
+    job_event::Usage, job_event::GpuWarning, job_event::ServerMoved, job_event::Resumed>;
 
 }  // namespace ddprun
