@@ -22,7 +22,7 @@ namespace with_rank {
 BOOST_DESCRIBE_STRUCT(Hello, (), (rank, origin))
 BOOST_DESCRIBE_STRUCT(Start, (), (step, world_size, defers_sigterm, refusal))
 BOOST_DESCRIBE_STRUCT(Read, (), (rank))
-BOOST_DESCRIBE_STRUCT(Reserve, (), (step, sizes))
+BOOST_DESCRIBE_STRUCT(Reserve, (), (step, sizes, counts, is_last))
 BOOST_DESCRIBE_STRUCT(Buffers, (), (sizes))
 BOOST_DESCRIBE_STRUCT(Commit, (), (interval, has_index))
 BOOST_DESCRIBE_STRUCT(Decline, (), (why))
@@ -34,9 +34,12 @@ BOOST_DESCRIBE_STRUCT(Greeting, (), (secret, is_for_leader))
 BOOST_DESCRIBE_STRUCT(Offer, (), (pieces))
 BOOST_DESCRIBE_STRUCT(Want, (), (digests))
 BOOST_DESCRIBE_STRUCT(Receipt, (), (problem))
+BOOST_DESCRIBE_STRUCT(Visit, (), (id, age))
+BOOST_DESCRIBE_STRUCT(Counted, (), (rank, step, counts, is_last))
+BOOST_DESCRIBE_STRUCT(Unequal, (), (how))
 BOOST_DESCRIBE_STRUCT(Inventory, (),
                       (node_rank, first_rank, workers, host, endpoint, holdings, disk_problem,
-                       distrusted, interval))
+                       distrusted, interval, reached, visits))
 BOOST_DESCRIBE_STRUCT(Need, (), (rank))
 BOOST_DESCRIBE_STRUCT(Sent, (), (id, rank, to, problem))
 BOOST_DESCRIBE_STRUCT(Holds, (), (step, interval))
@@ -48,7 +51,7 @@ using BeginSource = Begin::Source;
 BOOST_DESCRIBE_ENUM(BeginSource, memory, copy, disk)
 BOOST_DESCRIBE_STRUCT(Begin, (),
                       (generation, resumed, world_size, source, buddy, interval, gave_way,
-                       lost_some, damage, refusal))
+                       lost_some, damage, refusal, reached, age))
 BOOST_DESCRIBE_STRUCT(Safe, (), (step, interval, goes_to_disk))
 BOOST_DESCRIBE_STRUCT(Sealed, (), (id))
 BOOST_DESCRIBE_STRUCT(StopAt, (), (step))
@@ -60,11 +63,12 @@ namespace wire = protocol::wire;
 
 // In the order of the variants' alternatives.
 constexpr auto peer_types = std::to_array<std::string_view>(
-    {"invitation", "greeting", "offer", "want", "receipt", "inventory", "need", "sent", "holds",
-     "saved", "reached", "send_piece", "arrived", "begin", "safe", "sealed", "stop_at", "disband",
-     "floor"});
-constexpr auto rank_types = std::to_array<std::string_view>(
-    {"hello", "start", "read", "reserve", "buffers", "commit", "decline", "refuse"});
+    {"invitation", "greeting", "offer",   "want",    "receipt",    "inventory", "need",
+     "sent",       "holds",    "saved",   "reached", "send_piece", "arrived",   "begin",
+     "safe",       "sealed",   "stop_at", "disband", "floor",      "counted",   "unequal"});
+constexpr auto rank_types =
+    std::to_array<std::string_view>({"hello", "start", "read", "reserve", "buffers", "commit",
+                                     "decline", "refuse", "finish", "leave"});
 static_assert(peer_types.size() == std::variant_size_v<Message>);
 static_assert(rank_types.size() == std::variant_size_v<with_rank::Message>);
 

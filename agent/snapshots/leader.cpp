@@ -1,6 +1,7 @@
 #include "agent/snapshots/leader.hpp"
 
 #include <algorithm>
+#include <functional>
 
 #include <fmt/core.h>
 
@@ -13,6 +14,16 @@ Duration pause_between_saves(Duration running_for, Duration last_save) {
 }
 
 }  // namespace
+
+bool are_out_of_step(const Counted& first, const Counted& second) {
+  if (first.is_last && second.is_last && first.step != second.step) return true;
+  // What a program does between its last commit and its end counts too.
+  if (first.is_last != second.is_last || first.counts.empty()) return false;
+  const auto is_ahead = [](const Counted& one, const Counted& other) {
+    return one.step <= other.step && std::ranges::equal(one.counts, other.counts, std::greater());
+  };
+  return is_ahead(first, second) || is_ahead(second, first);
+}
 
 Leader::Leader(int nodes, std::string tag, bool has_disk, TimePoint now)
     : nodes_(nodes), has_disk_(has_disk), began_(now), now_(now), next_save_(now) {
@@ -45,6 +56,8 @@ void Leader::on(int node, const Inventory& inventory) {
   if (std::exchange(nodes_[node].is_present, true)) return;
   nodes_[node].inventory = inventory;
   begin_.interval = std::max(begin_.interval, inventory.interval);
+  begin_.reached = std::max(begin_.reached, inventory.reached);
+  for (const Visit& visit : inventory.visits) visited_at_[visit.id] = now_ - visit.age;
   catalogue_.add(inventory);
   if (++inventories_ == size()) gather();
 }
@@ -105,6 +118,9 @@ void Leader::begin() {
   begin_.generation.generation = catalogue_.last_generation() + 1;
   begin_.generation.step = begin_.resumed ? begin_.resumed->step : 0;
   floor_ = begin_.generation.step + 1;
+  if (const auto visit = visited_at_.find(begin_.resumed.value_or(Id{}));
+      visit != visited_at_.end())
+    begin_.age = now_ - visit->second;
   // Starting afresh would in time replace what is on disk.
   if (!begin_.resumed) {
     begin_.lost_some = catalogue_.last_generation() > 0;
@@ -134,8 +150,29 @@ void Leader::on(int /*node*/, Floor floor) {
   tell_all(floor);
 }
 
+// A node sends this before it holds the step, so a snapshot that mixes steps is never safe.
+void Leader::on(int /*node*/, const Counted& counted) {
+  if (is_unequal_) return;
+  std::erase_if(counted_, [&](const Counted& each) { return !each.is_last && each.step < floor_; });
+  bool is_new = true;
+  for (const Counted& each : counted_) {
+    if (are_out_of_step(each, counted)) {
+      is_unequal_ = true;
+      const char* const form = each.is_last && each.step != counted.step
+                                   ? "rank {} finished at commit {}, and rank {} at commit {}"
+                                   : "rank {}'s commit {} and rank {}'s commit {} came at other "
+                                     "points of training than their numbers say";
+      tell_all(Unequal{
+          fmt::format(fmt::runtime(form), each.rank, each.step, counted.rank, counted.step)});
+      return;
+    }
+    is_new = is_new && (each.step != counted.step || each.is_last != counted.is_last);
+  }
+  if (is_new) counted_.push_back(counted);
+}
+
 void Leader::on(int node, Holds holds) {
-  if (!has_begun_ || holds.step < floor_ || holds.step == nodes_[node].holds) return;
+  if (!has_begun_ || is_unequal_ || holds.step < floor_ || holds.step == nodes_[node].holds) return;
   // Nodes wait with the step that they hold, so those that hold an earlier one must hear of this.
   if (holders_ > 0) on(node, Floor{holds.step});
   floor_ = nodes_[node].holds = holds.step;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -12,6 +13,10 @@
 #include "rendezvous/base/time.hpp"
 
 namespace ddprun::snapshots {
+
+// Whether two ranks have certainly not committed equally often. One count that disagrees may be the
+// program's way, as with ranks that have different work, so it takes all of them.
+bool are_out_of_step(const Counted& first, const Counted& second);
 
 // Decides for all nodes of one attempt: which snapshot they resume from and who sends its pieces,
 // when a new one is whole, when it goes to disk, and at which step to stop. It runs in node 0's
@@ -42,6 +47,7 @@ class Leader {
   void on(int node, const Inventory& inventory);
   void on(int node, Need need);
   void on(int node, const Sent& sent);
+  void on(int node, const Counted& counted);
   void on(int node, Holds holds);
   void on(int node, Floor floor);
   void on(int node, const Saved& saved);
@@ -63,12 +69,15 @@ class Leader {
 
   int inventories_ = 0;
   Catalogue catalogue_;
+  std::map<Id, TimePoint> visited_at_;
   Begin begin_;
   bool has_begun_ = false;
   std::set<std::pair<int, int>> on_their_way_;  // to which node, and which rank's piece
 
   std::int64_t floor_ = 0;
-  int holders_ = 0;  // of the step at the floor
+  int holders_ = 0;               // of the step at the floor
+  std::vector<Counted> counted_;  // the first of each step that may still become whole
+  bool is_unequal_ = false;
 
   struct Saving {
     Id id;

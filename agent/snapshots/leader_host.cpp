@@ -4,8 +4,10 @@
 
 namespace ddprun::snapshots {
 
+// The tag's first digit is left to `as_last`.
 LeaderHost::LeaderHost(int nodes, bool has_disk)
-    : nodes_(nodes), leader_(nodes, random_hex(tag_bytes), has_disk, Clock::now()) {}
+    : nodes_(nodes),
+      leader_(nodes, random_hex(tag_bytes).replace(0, 1, "0"), has_disk, Clock::now()) {}
 
 void LeaderHost::admit(std::unique_ptr<PeerLink> link) {
   Follower& follower = followers_.emplace_back(Follower{std::move(link)});

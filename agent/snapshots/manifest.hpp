@@ -26,6 +26,13 @@ struct Id {
   auto operator<=>(const Id&) const = default;
 };
 
+// The snapshot that ranks take when training is over. It stands apart from the others, of which
+// one may have the same step, and outranks that one.
+inline Id as_last(Id id) {
+  id.tag.replace(0, 1, "f");
+  return id;
+}
+
 struct PartName {
   std::string digest;
   std::uint64_t size = 0;

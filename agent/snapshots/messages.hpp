@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "agent/snapshots/manifest.hpp"
+#include "rendezvous/base/time.hpp"
 #include "rendezvous/net/address.hpp"
 
 namespace ddprun::snapshots {
@@ -35,6 +36,8 @@ struct Read {  // answered by Buffers, which stay valid until the next request
 struct Reserve {  // answered by Buffers, or by none if this step is to be left out
   std::int64_t step = 0;
   std::vector<std::uint64_t> sizes;
+  std::vector<std::int64_t> counts;  // as in Counted
+  bool is_last = false;              // training is over
 };
 struct Buffers {
   std::vector<std::uint64_t> sizes;
@@ -49,8 +52,11 @@ struct Decline {  // the reserved snapshot is not worth keeping
 struct Refuse {  // the snapshot does not fit the program, which ends the job
   std::string why;
 };
+struct Finish {};  // no commit will follow; answered by no Buffers, once the last one is stored
+struct Leave {};   // likewise, with no answer
 
-using Message = std::variant<Hello, Start, Read, Reserve, Buffers, Commit, Decline, Refuse>;
+using Message =
+    std::variant<Hello, Start, Read, Reserve, Buffers, Commit, Decline, Refuse, Finish, Leave>;
 
 }  // namespace with_rank
 
@@ -78,6 +84,10 @@ struct Receipt {
 };
 
 // To the leader.
+struct Visit {  // how long ago the job took that snapshot, or last resumed from it
+  Id id;
+  Duration age{};
+};
 struct Inventory {
   int node_rank = 0;
   int first_rank = 0;
@@ -88,6 +98,15 @@ struct Inventory {
   std::string disk_problem;
   std::optional<std::int64_t> distrusted;  // the step that led to the same failure twice
   std::int64_t interval = 1;               // of the last attempt
+  std::int64_t reached = 0;                // likewise
+  std::vector<Visit> visits;
+};
+struct Counted {  // a rank begins a snapshot
+  int rank = 0;
+  std::int64_t step = 0;
+  // Of other things that it has done so far, such as optimiser steps and collectives.
+  std::vector<std::int64_t> counts;
+  bool is_last = false;
 };
 struct Need {  // a piece of the resumed snapshot; answered by Arrived
   int rank = 0;
@@ -121,8 +140,8 @@ struct Arrived {
   int rank = 0;
 };
 struct Begin {
-  enum class Source { memory, copy, disk };
-  Id generation;  // its step is the one resumed from
+  enum class Source { memory, copy, disk };  // as in job_event::Resumed
+  Id generation;                             // its step is the one resumed from
   std::optional<Id> resumed;
   int world_size = 0;                  // of that snapshot
   Source source = Source::memory;      // the furthest that any piece came from
@@ -132,6 +151,11 @@ struct Begin {
   bool lost_some = false;  // there were snapshots, but none is whole
   std::string damage;      // why a later snapshot could not be read
   std::string refusal;
+  std::int64_t reached = 0;     // by the last attempt
+  std::optional<Duration> age;  // as in Visit
+};
+struct Unequal {  // ranks commit unequally, so no further snapshot is of one step
+  std::string how;
 };
 struct Safe {  // every node holds this step
   std::int64_t step = 0;
@@ -151,9 +175,9 @@ struct Floor {  // no earlier step can become whole any more
 };
 struct Disband {};  // there will be no further snapshot in this attempt
 
-using Message =
-    std::variant<Invitation, Greeting, Offer, Want, Receipt, Inventory, Need, Sent, Holds, Saved,
-                 Reached, SendPiece, Arrived, Begin, Safe, Sealed, StopAt, Disband, Floor>;
+using Message = std::variant<Invitation, Greeting, Offer, Want, Receipt, Inventory, Need, Sent,
+                             Holds, Saved, Reached, SendPiece, Arrived, Begin, Safe, Sealed, StopAt,
+                             Disband, Floor, Counted, Unequal>;
 
 // Payloads of frames. Decoding throws protocol::ProtocolError.
 std::string encode(const Message& message);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -42,7 +43,9 @@ struct NodeState {
   std::optional<DiskWorker> disk;
   Retention retention;
   std::int64_t interval = 1;
-  bool is_refused = false;  // what the store has is not this program's
+  std::int64_t reached = 0;            // by the last attempt
+  std::map<Id, TimePoint> visited_at;  // as in Visit
+  bool is_refused = false;             // what the store has is not this program's
   std::set<std::string> warned_of;
 };
 

@@ -56,6 +56,7 @@ void PieceStore::fill(Gap gap, const std::vector<Manifest>& manifests,
     if (!kept) known = kept = std::make_shared<const Part>(std::move(part));
   }
   for (const Manifest& manifest : manifests) {
+    if (is_closed(manifest.id)) continue;
     Piece piece{.manifest = manifest, .is_copy = !is_own(manifest.rank)};
     for (const PartName& name : manifest.parts) {
       piece.parts.push_back(parts_[name.digest].lock());
@@ -94,6 +95,11 @@ std::vector<Holding> PieceStore::holdings() const {
 void PieceStore::drop_if(const std::function<bool(const Id&)>& is_unwanted) {
   std::erase_if(snapshots_, [&](const auto& each) { return is_unwanted(each.first); });
   std::erase_if(parts_, [](const auto& each) { return each.second.expired(); });
+}
+
+void PieceStore::close_after(const Id& id) {
+  closed_after_ = id;
+  drop_if([this](const Id& each) { return is_closed(each); });
 }
 
 void PieceStore::drop(const Id& id, int rank) {

@@ -59,14 +59,22 @@ class PieceStore {
 
   void drop_if(const std::function<bool(const Id&)>& is_unwanted);
   void drop(const Id& id, int rank);
+  // Drops the later snapshots of this one's generation, and any piece of them that is still to
+  // come.
+  void close_after(const Id& id);
   void set_newest_whole(const Id& id) { newest_whole_ = id; }
   void end_round() { pool_.end_round(); }
 
  private:
+  bool is_closed(const Id& id) const {
+    return closed_after_ && id.generation == closed_after_->generation && id > *closed_after_;
+  }
+
   BufferPool pool_;
   std::map<Id, std::map<int, Piece>> snapshots_;
   std::map<std::string, std::weak_ptr<const Part>> parts_;  // by digest
   Id newest_whole_;
+  std::optional<Id> closed_after_;
 };
 
 }  // namespace ddprun::snapshots

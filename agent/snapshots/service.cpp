@@ -40,6 +40,7 @@ void Service::accept() {
 }
 
 void Service::begin_attempt(const protocol::Assignment& assignment) {
+  if (session_) node_.reached = session_->furthest_step();
   session_.reset();
   assignment_ = assignment;
 }
@@ -85,6 +86,7 @@ std::vector<std::vector<Piece>> Service::last_snapshots() const {
 
 void Service::close(const Verdict& verdict, net::Callback done) {
   const std::string& folder = node_.config.checkpoint_dir;
+  if (session_ && verdict.succeeded()) session_->compare_last_steps();
   std::vector<std::vector<Piece>> snapshots = last_snapshots();
   if (node_.disk && snapshots.empty() && assignment_ && verdict.succeeded()) {
     node_.tell_job(fmt::format(

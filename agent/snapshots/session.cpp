@@ -132,7 +132,9 @@ void Session::send_inventory(DiskWorker::Survey survey) {
                       .holdings = node_.store.holdings(),
                       .disk_problem = std::move(survey.problem),
                       .distrusted = node_.retention.distrusted(),
-                      .interval = node_.interval};
+                      .interval = node_.interval,
+                      .reached = node_.reached};
+  for (const auto& [id, at] : node_.visited_at) inventory.visits.push_back({id, Clock::now() - at});
   std::ranges::move(survey.holdings, std::back_inserter(inventory.holdings));
   tell_leader(inventory);
 }
@@ -159,11 +161,14 @@ void Session::refuse(const std::string& problem, const std::string& advice) {
 }
 
 void Session::admit(UniqueFd socket) {
-  links_.emplace_back(
-      node_.loop, std::move(socket),
-      RankLink::Handlers{std::bind_front(&Session::on_message, this), [this](RankLink&) {
-                           if (on_stopped_) tell_leader(Disband{});
-                         }});
+  links_.emplace_back(node_.loop, std::move(socket),
+                      RankLink::Handlers{std::bind_front(&Session::on_message, this),
+                                         std::bind_front(&Session::on_closed, this)});
+}
+
+void Session::on_closed(const RankLink& link) {
+  const auto rank = std::ranges::find(ranks_, &link, [](auto& each) { return each.second.link; });
+  if (on_stopped_ && (rank == ranks_.end() || !rank->second.is_done)) tell_leader(Disband{});
 }
 
 void Session::on_message(RankLink& link, with_rank::Message message) {
@@ -307,6 +312,7 @@ void Session::on(const Begin& begin) {
   floor_ = base_ + 1;
   node_.interval = begin.interval;
   node_.retention.on_resume(begin.resumed);
+  if (begin.resumed) node_.visited_at[*begin.resumed] = Clock::now();
   node_.store.set_newest_whole(begin.resumed.value_or(Id{}));
   node_.store.drop_if([&](const Id& id) {
     // One that gave way stays until there is a new one, in case it was not at fault.
@@ -335,6 +341,11 @@ void Session::announce(const Begin& begin) const {
   if (begin.lost_some)
     node_.tell_job("warning: no snapshot has every rank's part, so training starts at step 0");
   if (!begin.resumed) return;
+  if (leader_) {
+    node_.outlets.emit(lifecycle::Observed{protocol::Notice{job_event::Resumed{
+        begin.resumed->step, static_cast<job_event::Resumed::Source>(begin.source), begin.reached,
+        begin.age}}});
+  }
   const std::array<std::string, 3> sources{"memory", "a copy on another node",
                                            node_.config.checkpoint_dir};
   node_.tell_job(

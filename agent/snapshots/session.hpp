@@ -30,6 +30,8 @@ class Session {
   void release_ranks() { set_stop(Page::released); }
 
   std::int64_t furthest_step() const;
+  // For a job that has succeeded, whose ranks must then have come equally far.
+  void compare_last_steps() const;
 
  private:
   struct Rank {
@@ -37,6 +39,10 @@ class Session {
     Origin origin;
     std::optional<int> wanted;  // the piece that it waits for
     std::int64_t reserved = 0;
+    bool is_last = false;       // what it has reserved
+    int undigested = 0;         // of its commits
+    bool is_finishing = false;  // it waits for those
+    bool is_done = false;       // it will commit no more
   };
 
   // The step that is being taken here. There is one at a time, which bounds memory.
@@ -53,6 +59,7 @@ class Session {
   void send_inventory(DiskWorker::Survey survey);
   void explain_wait();
   void on_message(RankLink& link, with_rank::Message message);
+  void on_closed(const RankLink& link);
   void on_hello(RankLink& link, with_rank::Hello hello);
   void start(int rank);
   void lend_piece(Rank& rank) const;
@@ -70,8 +77,14 @@ class Session {
   void on(int number, Rank& rank, with_rank::Reserve reserve);
   void on(int number, Rank& rank, with_rank::Commit commit);
   void on(int number, Rank& rank, const with_rank::Decline& decline);
+  void on(int number, Rank& rank, with_rank::Finish finish);
+  void on(int number, Rank& rank, with_rank::Leave leave);
   bool takes(const Rank& rank, std::int64_t step);
-  void on_digested(Manifest manifest, std::vector<Part> parts, std::int64_t interval);
+  void report(Counted counted);
+  void on(const Unequal& unequal);
+  void keep_last(const Manifest& manifest, std::vector<Part> parts);
+  void end_stop_if_done();
+  void on_digested(const Manifest& manifest, std::vector<Part> parts, std::int64_t interval);
   void on_copied(Holds holds, const std::optional<Receipt>& receipt);
   void give_up(std::int64_t step, const std::string& kind, const std::string& why);
   void raise_floor(std::int64_t step);
@@ -96,7 +109,8 @@ class Session {
   Id id_of(std::int64_t step) const {
     return {begin_.generation.generation, step, begin_.generation.tag};
   }
-  std::vector<Piece> own_pieces(std::int64_t step) const;
+  bool is_last(const Id& id) const { return id == as_last(id_of(id.step)); }
+  std::vector<Piece> own_pieces(const Id& id) const;
 
   NodeState& node_;
   protocol::Assignment place_;
@@ -114,6 +128,7 @@ class Session {
   Begin begin_;
 
   std::optional<Candidate> candidate_;
+  Counted counted_;        // what the leader was last told
   std::int64_t base_ = 0;  // the step of the newest whole snapshot
   std::int64_t floor_ = 0;
   std::int64_t last_skipped_ = 0;

@@ -1,8 +1,11 @@
 // How a snapshot is taken. Each rank reserves buffers, fills them and commits. When all of a node's
 // have, the node copies their pieces to its buddy and tells the leader that it holds the step. When
 // all nodes do, the step is safe, and replaces the one before.
+//
+// The last snapshot, after training, needs no such turn: it counts once all its pieces are there.
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include <fmt/core.h>
@@ -20,8 +23,18 @@ std::int64_t Session::furthest_step() const {
   return step;
 }
 
-std::vector<Piece> Session::own_pieces(std::int64_t step) const {
-  std::vector<Piece> pieces = node_.store.pieces_of(id_of(step));
+void Session::compare_last_steps() const {
+  const auto step_of = [](const auto& each) { return each.second.link->page().step.load(); };
+  if (ranks_.empty() || is_disbanded_) return;
+  const auto [least, most] = std::ranges::minmax_element(ranks_, {}, step_of);
+  if (step_of(*least) == step_of(*most)) return;
+  node_.warn("unequal", fmt::format("ranks commit unequally: rank {} ended at commit {}, and rank "
+                                    "{} at commit {}; snapshots may mix steps",
+                                    least->first, step_of(*least), most->first, step_of(*most)));
+}
+
+std::vector<Piece> Session::own_pieces(const Id& id) const {
+  std::vector<Piece> pieces = node_.store.pieces_of(id);
   std::erase_if(pieces, [](const Piece& piece) { return piece.is_copy; });
   return pieces;
 }
@@ -46,10 +59,14 @@ bool Session::takes(const Rank& rank, std::int64_t step) {
 void Session::on(int number, Rank& rank, with_rank::Reserve reserve) {
   rank.link->take_back();
   const bool is_sound = !reserve.sizes.empty() && reserve.sizes.size() <= most_parts;
-  if (!is_sound || !takes(rank, reserve.step)) {
+  // A resumed job that had no step left has that snapshot already.
+  const bool is_wanted_as_last = !is_disbanded_ && reserve.step > begin_.generation.step;
+  if (reserve.is_last) rank.link->page().step = reserve.step;
+  if (!is_sound || !(reserve.is_last ? is_wanted_as_last : takes(rank, reserve.step))) {
     rank.link->lend({}, {});
     return;
   }
+  report({number, reserve.step, std::move(reserve.counts), reserve.is_last});
   std::string problem;
   std::vector<BufferPointer> buffers = node_.store.allocate(reserve.sizes, number, problem);
   if (buffers.empty()) {
@@ -58,7 +75,34 @@ void Session::on(int number, Rank& rank, with_rank::Reserve reserve) {
     return;
   }
   rank.reserved = reserve.step;
+  rank.is_last = reserve.is_last;
+  std::erase_if(node_.visited_at,
+                [this](const auto& each) { return node_.store.pieces_of(each.first).empty(); });
+  node_.visited_at[rank.is_last ? as_last(id_of(reserve.step)) : id_of(reserve.step)] =
+      Clock::now();
   rank.link->lend(std::move(buffers), std::move(reserve.sizes));
+}
+
+// Ranks that agree cost the leader one message for their node.
+void Session::report(Counted counted) {
+  const auto told = [](const Counted& each) {
+    return std::tie(each.step, each.counts, each.is_last);
+  };
+  if ((counted.counts.empty() && !counted.is_last) || told(counted) == told(counted_)) return;
+  counted_ = std::move(counted);
+  tell_leader(counted_);
+}
+
+void Session::on(const Unequal& unequal) {
+  node_.store.close_after(id_of(base_));
+  candidate_.reset();
+  is_disbanded_ = true;
+  node_.tell_job(
+      fmt::format("warning: ranks commit unequally: {}. A snapshot would mix steps, so there are "
+                  "no more{}; have every rank commit at the same points",
+                  printable(unequal.how),
+                  node_.retention.newest() ? fmt::format(" after that of step {}", base_) : ""));
+  end_stop();
 }
 
 void Session::on(int number, Rank& rank, const with_rank::Decline& decline) {
@@ -80,8 +124,9 @@ void Session::give_up(std::int64_t step, const std::string& kind, const std::str
 
 void Session::on(int number, Rank& rank, with_rank::Commit commit) {
   RankLink::Loan loan = rank.link->take_back();
-  if (loan.buffers.empty() || !candidate_ || candidate_->step != rank.reserved) return;
-  const Manifest manifest{.id = id_of(rank.reserved),
+  const bool is_wanted = rank.is_last || (candidate_ && candidate_->step == rank.reserved);
+  if (loan.buffers.empty() || !is_wanted) return;
+  const Manifest manifest{.id = rank.is_last ? as_last(id_of(rank.reserved)) : id_of(rank.reserved),
                           .rank = number,
                           .world_size = place_.world_size,
                           .origin = rank.origin,
@@ -94,15 +139,51 @@ void Session::on(int number, Rank& rank, with_rank::Commit commit) {
     }
     return parts;
   };
-  net::run_in_background(node_.loop, lifetime_, digest, [=, this](std::vector<Part> parts) {
-    on_digested(manifest, std::move(parts), commit.interval);
+  ++rank.undigested;
+  net::run_in_background(node_.loop, lifetime_, digest, [=, this, &rank](std::vector<Part> parts) {
+    Manifest named = manifest;
+    for (const Part& part : parts) named.parts.push_back(part.name);
+    if (is_last(named.id)) {
+      keep_last(named, std::move(parts));
+    } else {
+      on_digested(named, std::move(parts), commit.interval);
+    }
+    --rank.undigested;
+    if (rank.is_finishing) on(number, rank, with_rank::Finish{});
   });
 }
 
-void Session::on_digested(Manifest manifest, std::vector<Part> parts, std::int64_t interval) {
+void Session::keep_last(const Manifest& manifest, std::vector<Part> parts) {
+  node_.store.fill({std::move(parts)}, {manifest}, [](int) { return true; });
+  std::vector<Piece> pieces = own_pieces(manifest.id);
+  if (begin_.buddy && std::ssize(pieces) == place_.workers)
+    transfers_.send(std::move(pieces), *begin_.buddy, credentials_, [](const auto&) {});
+}
+
+// The rank waits, or the job could end before its last piece is stored.
+void Session::on(int number, Rank& rank, with_rank::Finish /*finish*/) {
+  rank.is_finishing = rank.undigested > 0;
+  if (rank.is_finishing) return;
+  on(number, rank, with_rank::Leave{});
+  rank.link->lend({}, {});
+}
+
+void Session::on(int /*number*/, Rank& rank, with_rank::Leave /*leave*/) {
+  rank.is_done = true;
+  end_stop_if_done();
+}
+
+// Not before the step is agreed, since other nodes may be waiting for this one's answer.
+void Session::end_stop_if_done() {
+  if (stop_ > 0 &&
+      std::ranges::all_of(ranks_, [](const auto& each) { return each.second.is_done; }))
+    end_stop();
+}
+
+void Session::on_digested(const Manifest& manifest, std::vector<Part> parts,
+                          std::int64_t interval) {
   constexpr std::int64_t longest_interval = std::int64_t{1} << 40;
   if (!candidate_ || candidate_->step != manifest.id.step) return;
-  for (const Part& part : parts) manifest.parts.push_back(part.name);
   node_.store.fill({std::move(parts)}, {manifest}, [](int) { return true; });
   candidate_->interval = std::clamp(interval, candidate_->interval, longest_interval);
   if (++candidate_->pieces < place_.workers) return;
@@ -114,7 +195,7 @@ void Session::on_digested(Manifest manifest, std::vector<Part> parts, std::int64
     tell_leader(holds);
     return;
   }
-  transfers_.send(own_pieces(holds.step), *begin_.buddy, credentials_,
+  transfers_.send(own_pieces(manifest.id), *begin_.buddy, credentials_,
                   std::bind_front(&Session::on_copied, this, holds));
 }
 
@@ -142,7 +223,8 @@ void Session::raise_floor(std::int64_t step) {
 void Session::on(Floor floor) {
   floor_ = std::max(floor_, floor.step);
   if (candidate_ && candidate_->step < floor_) candidate_.reset();
-  node_.store.drop_if([&](const Id& id) { return id > id_of(base_) && id < id_of(floor.step); });
+  node_.store.drop_if(
+      [&](const Id& id) { return id > id_of(base_) && id < id_of(floor.step) && !is_last(id); });
   // Others may wait with a step that was left out here.
   if (!candidate_) raise_floor(last_skipped_ + 1);
 }
@@ -159,7 +241,7 @@ void Session::on(const Safe& safe) {
   node_.store.drop_if([&](const Id& each) { return each < id && !node_.retention.keeps(each); });
   node_.store.end_round();
   if (safe.goes_to_disk && node_.disk) {
-    node_.disk->save(own_pieces(safe.step), lifetime_.guard([this, id](const std::string& problem) {
+    node_.disk->save(own_pieces(id), lifetime_.guard([this, id](const std::string& problem) {
       if (!problem.empty())
         node_.warn("disk", problem + "; snapshots stay in memory, and earlier ones on disk");
       tell_leader(Saved{id, !problem.empty()});
@@ -189,8 +271,9 @@ void Session::on(const Sealed& sealed) {
 void Session::save_and_stop(net::Callback callback) {
   on_stopped_ = std::move(callback);
   const bool are_all_here =
-      std::ssize(ranks_) == place_.workers &&
-      std::ranges::all_of(ranks_, [](const auto& each) { return each.second.link->is_open(); });
+      std::ssize(ranks_) == place_.workers && std::ranges::all_of(ranks_, [](const auto& each) {
+        return each.second.link->is_open() || each.second.is_done;
+      });
   if (!has_begun_ || is_disbanded_ || !are_all_here) {
     tell_leader(Disband{});
     end_stop();
@@ -212,6 +295,7 @@ void Session::save_and_stop(net::Callback callback) {
 
 void Session::on(StopAt stop) {
   if (stop_ == Page::hold) set_stop(stop.step);
+  end_stop_if_done();
 }
 
 void Session::on(Disband /*disband*/) {

@@ -66,6 +66,31 @@ def test_status_last_tells_of_each_attempt(ddprun, lab, way):
         assert 0 <= document["seconds_lost"] <= document["seconds"]
 
 
+REDOES = """import os, time, ddprun
+state = ddprun.State()
+while not state._tracking._snapshots.step:
+    state.commit()
+    if state._tracking._snapshots._page[1] > 0:
+        state._tracking._snapshots._page[0] = 1000
+        time.sleep(1)
+        os._exit(3)
+    time.sleep(0.01)
+"""
+
+
+def test_a_resume_is_told_and_its_redone_steps_count_as_lost(ddprun, tmp_path):
+    node = ddprun.run("--max-restarts", 1, ddprun.script("a.py", REDOES))
+    (step,) = node.wait_for(r"resuming at step (\d+)")
+    told = f"attempt 1 resumed at step {step}, from each node's own memory"
+    text = ddprun.command("status", "last").stdout
+    assert f"{told}; training had come to step 1000" in text and "done twice" not in text
+    assert re.search(r"^time: .*, redone steps [1-9][\d.]*s", text, re.M)
+    assert node.report["seconds_lost"] >= 1 and status_of(ddprun)["seconds_lost"] >= 1
+    ddprun.command("timeline", "last", "--output", "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert told in page and "redone steps" in page
+
+
 def test_a_stall_counts_as_lost_time(ddprun, run_program):
     job = run_program("time.sleep(600 * RANK)\ndist.barrier()", *END_SOON)
     assert job.agreed(124)["seconds_lost"] >= 2.5

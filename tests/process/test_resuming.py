@@ -97,6 +97,52 @@ def test_ordinary_loops_resume_exactly(ddprun, shape, faults):
     assert list(dict.fromkeys(node.stdout.splitlines())) == unbroken.stdout.splitlines()
 
 
+@pytest.mark.parametrize("shape", ["for", "while", "call", "batches", "late"])
+def test_numbers_drawn_above_the_loop_change_nothing(ddprun, shape):
+    program = [WORKERS / "step_loops.py", shape]
+    unbroken = ddprun.run(*program)
+    node = ddprun.run("--max-restarts", 2, *program, 4, 9)
+    assert node.stderr.count("resuming at step") == 2 and "warning" not in node.stderr
+    assert list(dict.fromkeys(node.stdout.splitlines())) == unbroken.stdout.splitlines()
+
+
+def test_numbers_that_a_resume_draws_again_are_pointed_out(ddprun):
+    node = ddprun.run("--max-restarts", 1, WORKERS / "step_loops.py", "nested", 4)
+    assert re.search(r"other random numbers .* inner loop at \S*step_loops.py:\d+", node.stderr)
+
+
+UNEQUAL = """import os, time, torch, torch.distributed as dist, ddprun
+dist.init_process_group("gloo")
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+state = ddprun.State(model=model, optimizer=optimizer)
+page, has_erred = state._tracking._snapshots._page, False
+while True:
+    votes = torch.tensor([os.path.exists("go"), page[1] > 0], dtype=torch.int32)
+    dist.all_reduce(votes)
+    if votes[0]:
+        break
+    optimizer.step()
+    state.commit()
+    if votes[1] == 2 and not has_erred:
+        has_erred = True
+        if dist.get_rank() == 0:
+            print("erred after", state.step, flush=True)
+            state.commit()
+    time.sleep(0.02)
+"""
+
+
+def test_no_snapshot_mixes_the_steps_of_ranks_that_commit_unequally(ddprun):
+    job = ddprun.job(*SAVING, ddprun.script("a.py", UNEQUAL), workers=1)
+    (kept,) = job[0].wait_for(r"ranks commit unequally: rank \d's commit .* that of step (\d+)")
+    ddprun.go()
+    job.agreed(0)
+    (erred,) = job[0].wait_for(r"erred after (\d+)")
+    steps = [int(each.name.split("-")[1]) for each in ddprun.directory.glob("saved/step-*")]
+    assert max(steps) == int(kept) <= int(erred)
+
+
 OPEN = """import sys, torch, torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 expected = torch.load("weights0")
@@ -159,6 +205,9 @@ def things(step):
             "sparse": base.to_sparse(), "nan": torch.tensor(float("nan")), "set": {1, 2}}
 model, box = torch.nn.Linear(2, 2), Box()
 box.things = things(0)
+def has_no_second_copy(stored, *_):
+    assert stored["weight"].data_ptr() == model.weight.data_ptr()
+model._register_load_state_dict_pre_hook(has_no_second_copy)
 state = ddprun.State(model=model, box=box)
 print("began", state.step)
 assert repr(box.things) == repr(things(state.step)) and not model.weight.isnan().any()

@@ -99,6 +99,66 @@ def test_a_stop_saves_a_step_that_no_rank_has_passed(ddprun):
     finish(ddprun, *again.nodes)
 
 
+AFTER_THE_LOOP = """import os, sys, time, ddprun
+state = ddprun.State()
+print("began", state.step, flush=True)
+extra = int(os.environ["RANK"]) if "unequal" in sys.argv else 0
+for step in range(state.step, 50 + extra):
+    if step == 40 and "slow" in sys.argv:
+        print("waiting", flush=True)
+        while state._tracking._snapshots._page[3] <= 0:
+            time.sleep(0.01)
+        time.sleep(1.5)
+    state.commit()
+if "finish" in sys.argv:
+    state.finish()
+if "wait" in sys.argv:
+    print("waiting", flush=True)
+    time.sleep(600)
+"""
+
+
+def after_the_loop(ddprun, *words, nodes=2, workers=1):
+    script = ddprun.script("a.py", AFTER_THE_LOOP)
+    flags = [*SAVING, "--shutdown-timeout", 1200]
+    return ddprun.job(*flags, script, *words, nodes=nodes, workers=workers)
+
+
+@pytest.mark.parametrize(("words", "saved"), [("wait", None), ("finish wait", 50), ("slow", 41)])
+def test_a_stop_waits_for_a_slow_step_but_not_after_the_loop(ddprun, words, saved):
+    job = after_the_loop(ddprun, *words.split())
+    for node in job.nodes:
+        node.wait_for("waiting")
+    job[0].signal(signal.SIGTERM)
+    job.agreed(143)
+    assert "did not save a last step" not in job[0].stderr
+    assert not saved or f"the snapshot of step {saved} is in saved\n" in job[0].stderr
+
+
+def test_finish_leaves_the_last_step_on_disk(ddprun):
+    for first in (0, 50):
+        job = after_the_loop(ddprun, "finish", workers=2)
+        job.agreed(0)
+        for node in job.nodes:
+            assert re.findall(r"began (\d+)", node.stdout) == [str(first)] * 2
+            assert "warning" not in node.stderr
+        assert (ddprun.directory / "saved/latest").resolve().name.startswith("step-50-1-")
+    late = "import ddprun\nstate = ddprun.State()\nstate.finish()\nstate.commit()"
+    node = ddprun.run(ddprun.script("late.py", late), exit_code=1)
+    assert "came after state.finish()" in node.verdict
+
+
+@pytest.mark.parametrize(("words", "nodes"), [("unequal", 1), ("unequal finish wait", 2)])
+def test_ranks_that_end_at_different_commits_are_named(ddprun, words, nodes):
+    job = after_the_loop(ddprun, *words.split(), nodes=nodes, workers=2 // nodes)
+    (found,) = job[0].wait_for("ranks commit unequally: (.*)")
+    assert sorted(re.findall(r"rank (\d)\D+(\d+)", found)) == [("0", "50"), ("1", "51")]
+    if "wait" in words:
+        job[0].signal(signal.SIGTERM)
+    job.agreed(143 if "wait" in words else 0)
+    assert "finish" not in words or not list(ddprun.directory.glob("saved/step-51-*"))
+
+
 def test_two_snapshots_are_kept_and_nothing_else_is_touched(ddprun):
     (own := ddprun.directory / "saved/step-1-notes").mkdir(parents=True)
     steps = [saved_run(ddprun, TALLY) for _ in range(3)]

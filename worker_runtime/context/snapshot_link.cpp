@@ -144,13 +144,22 @@ SnapshotLink::Parts SnapshotLink::read(int rank) {
 }
 
 SnapshotLink::Parts SnapshotLink::reserve(std::int64_t step,
-                                          const std::vector<std::uint64_t>& sizes) {
-  send(snapshot_message("reserve", {{"step", step}, {"sizes", sizes}}));
+                                          const std::vector<std::uint64_t>& sizes,
+                                          std::int64_t collectives, bool is_last) {
+  send(snapshot_message("reserve", {{"step", step},
+                                    {"sizes", sizes},
+                                    {"counts", Json::array({collectives})},
+                                    {"is_last", is_last}}));
   return receive_parts();
 }
 
 void SnapshotLink::commit(std::int64_t interval) {
   send(snapshot_message("commit", {{"interval", interval}}));
+}
+
+void SnapshotLink::finish() {
+  send(snapshot_message("finish", Json::object()));
+  receive_parts();
 }
 
 void SnapshotLink::decline(const std::string& why) {

@@ -36,11 +36,16 @@ class SnapshotLink {
   protocol::SnapshotPage& page() const { return *page_; }
 
   Parts read(int rank);
-  // None if this step is to be left out.
-  Parts reserve(std::int64_t step, const std::vector<std::uint64_t>& sizes);
+  // None if this step is to be left out. By `collectives` the agents tell that ranks commit alike.
+  Parts reserve(std::int64_t step, const std::vector<std::uint64_t>& sizes,
+                std::int64_t collectives, bool is_last);
   void commit(std::int64_t interval);
   void decline(const std::string& why);
   void refuse(const std::string& why);
+  // Waits until the agent has stored what was committed.
+  void finish();
+  // A GPU may still be writing to the parts.
+  void leak_parts() { mappings_.clear(); }
 
  private:
   struct Mapping {

@@ -3,8 +3,11 @@
 #include "ddprun/state.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
+#include <exception>
+#include <future>
 #include <limits>
 #include <string_view>
 #include <thread>
@@ -12,9 +15,11 @@
 
 #include <fmt/core.h>
 
+#include "rendezvous/base/blocked_signals.hpp"
 #include "rendezvous/base/text.hpp"
 #include "rendezvous/protocol/verdict.hpp"
 #include "rendezvous/protocol/worker_messages.hpp"
+#include "worker_runtime/collectives/collective_log.hpp"
 #include "worker_runtime/context/snapshot_link.hpp"
 
 namespace ddprun {
@@ -51,15 +56,32 @@ class State::Snapshots {
   Snapshots(Context& context, std::vector<Buffer> arrays, std::string description,
             const std::string& address)
       : context_(context),
+        device_(dynamic_cast<runtime::ComputeDevice&>(context.device())),
         arrays_(std::move(arrays)),
         description_(std::move(description)),
-        link_(address, context.rank(), dynamic_cast<runtime::ComputeDevice&>(context.device())) {
+        link_(address, context.rank(), device_) {
     description_ += description_.empty() ? "(bytes:" : " (bytes:";
     for (const Buffer& array : arrays_) {
       bytes_ += array.bytes();
       description_ += fmt::format(" {}", array.bytes());
     }
     description_ += ")";
+  }
+
+  Snapshots(const Snapshots&) = delete;
+  Snapshots& operator=(const Snapshots&) = delete;
+
+  // After a failure, a copy may never end.
+  ~Snapshots() {
+    try {
+      if (std::uncaught_exceptions() == 0) settle();
+    } catch (const std::exception&) {
+      is_abandoned_ = true;
+    }
+    if (!finishing_.valid()) return;
+    is_abandoned_ = true;
+    finishing_.wait();
+    if (download_) link_.leak_parts();
   }
 
   // Returns the step.
@@ -89,36 +111,71 @@ class State::Snapshots {
     while (page.stop == SnapshotPage::hold) std::this_thread::sleep_for(1ms);
     const std::int64_t stop = page.stop;
     const bool is_last = stop > 0 && stop <= step;
-    if (is_last || (stop == 0 && (step - page.base) % page.interval == 0)) take(step);
-    if (is_last) wait_for_release();
+    if (is_last || (stop == 0 && (step - page.base) % page.interval == 0))
+      take(step, is_last, false);
+    if (!is_last) return;
+    settle();
+    wait_for_release();
+  }
+
+  void finish(std::int64_t step) {
+    take(step, true, true);
+    settle();
+    link_.finish();
   }
 
  private:
-  void take(std::int64_t step) {
+  // Unless it `must`, it leaves out a step that comes while the last snapshot is still under way.
+  void take(std::int64_t step, bool must, bool is_last) {
+    if (!must && finishing_.valid() && finishing_.wait_for(0s) != std::future_status::ready) return;
+    settle();
     const TimePoint asked = Clock::now();
-    const runtime::SnapshotLink::Parts parts = link_.reserve(step, {bytes_, description_.size()});
+    const runtime::SnapshotLink::Parts parts =
+        link_.reserve(step, {bytes_, description_.size()}, collectives(), is_last);
     if (parts.empty()) return;
-    context_.device().wait();
     const TimePoint began = Clock::now();
     std::ranges::copy(description_, parts.back().begin());
-    std::span<char> rest = parts.front();
+    download_ = device_.begin_download(parts.front().data(), arrays_);
+    // The exchange with the agent, without the mapping of new buffers.
+    exchange_ = std::min(exchange_, began - asked);
+    const Duration step_time = (began - last_time_) / std::max<std::int64_t>(step - last_step_, 1);
+    last_step_ = step;
+    last_time_ = Clock::now();
+    const BlockedSignals inherited_by_the_thread;
+    finishing_ = std::async(std::launch::async, &Snapshots::hand_over, this, parts.front(),
+                            last_time_ - began + exchange_, step_time);
+  }
+
+  // On a thread of its own, which has the link until it ends.
+  void hand_over(std::span<const char> rest, Duration cost, Duration step_time) {
+    while (download_ && !download_->has_ended()) {
+      if (is_abandoned_) return;
+      std::this_thread::sleep_for(1ms);
+    }
     for (std::size_t index = 0; index < arrays_.size(); ++index) {
       const Buffer& array = arrays_[index];
-      context_.device().download(rest.data(), array.data, array.bytes());
       if (has_nan(rest.first(array.bytes()), array.type)) {
         link_.decline(fmt::format("array {} holds NaN", index));
         return;
       }
       rest = rest.subspan(array.bytes());
     }
-    // The exchange with the agent, without the mapping of new buffers.
-    exchange_ = std::min(exchange_, began - asked);
-    const std::chrono::duration<double> cost = Clock::now() - began + exchange_;
-    const std::chrono::duration<double> training = began - last_time_;
-    const double step_time = training.count() / static_cast<double>(step - last_step_);
-    link_.commit(std::llround(std::ceil(cost.count() / snapshot_budget / step_time)));
-    last_step_ = step;
-    last_time_ = Clock::now();
+    const std::chrono::duration<double> whole = cost + (download_ ? download_->delay() : 0s);
+    link_.commit(
+        std::llround(std::ceil(whole / std::max<Duration>(step_time, 1ns) / snapshot_budget)));
+  }
+
+  // The device's stream waits for the copy, and only the device's own wait notices a lost peer.
+  void settle() {
+    if (!finishing_.valid()) return;
+    if (finishing_.wait_for(0s) != std::future_status::ready) device_.wait();
+    finishing_.get();
+    download_.reset();
+  }
+
+  std::int64_t collectives() const {
+    const std::vector<GroupProgress> groups = context_.communicator().log_.position().groups;
+    return groups.empty() ? 0 : groups.front().entered;
   }
 
   void wait_for_release() const {
@@ -134,6 +191,7 @@ class State::Snapshots {
   }
 
   Context& context_;
+  runtime::ComputeDevice& device_;
   std::vector<Buffer> arrays_;
   std::string description_;
   std::uint64_t bytes_ = 0;
@@ -141,6 +199,9 @@ class State::Snapshots {
   std::int64_t last_step_ = 0;
   TimePoint last_time_ = Clock::now();
   Duration exchange_ = 1ms;
+  std::unique_ptr<runtime::Download> download_;
+  std::atomic<bool> is_abandoned_ = false;
+  std::future<void> finishing_;
 };
 
 State::State(Context& context, std::vector<Buffer> arrays, const std::string& description) {
@@ -153,8 +214,13 @@ State::State(Context& context, std::vector<Buffer> arrays, const std::string& de
 State::~State() = default;
 
 void State::commit() {
+  if (is_finished_) throw Error("State::commit came after State::finish, which must come last");
   ++step_;
   if (snapshots_) snapshots_->commit(step_);
+}
+
+void State::finish() {
+  if (!std::exchange(is_finished_, true) && snapshots_) snapshots_->finish(step_);
 }
 
 }  // namespace ddprun

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <vector>
 
+#include "ddprun/buffer.hpp"
 #include "ddprun/device.hpp"
 #include "worker_runtime/kernels/elements.hpp"
 
@@ -51,6 +55,16 @@ class Kernels {
   virtual void adamw(const AdamWState& state, std::size_t count, const AdamWStep& step) = 0;
 };
 
+// A copy to the host that goes on beside it. One other thread may call these.
+class Download {
+ public:
+  virtual ~Download() = default;
+
+  virtual bool has_ended() = 0;
+  // Once it has: for how long it held up the device's work.
+  virtual std::chrono::nanoseconds delay() const = 0;
+};
+
 // Every back end's device is one of these.
 class ComputeDevice : public Device {
  public:
@@ -59,6 +73,17 @@ class ComputeDevice : public Device {
   // Makes copies with this host memory faster, if it can.
   virtual void pin(void* /*memory*/, std::size_t /*bytes*/) {}
   virtual void unpin(void* /*memory*/) noexcept {}
+
+  // Copies the arrays one after another, as they are after the work that is on the stream now.
+  // Null if it has already ended.
+  virtual std::unique_ptr<Download> begin_download(char* to_host,
+                                                   const std::vector<Buffer>& arrays) {
+    for (const Buffer& array : arrays) {
+      download(to_host, array.data, array.bytes());
+      to_host += array.bytes();
+    }
+    return nullptr;
+  }
 };
 
 inline Kernels& kernels_of(Device& device) {

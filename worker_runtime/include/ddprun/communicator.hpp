@@ -78,6 +78,7 @@ class Communicator {
 
  private:
   friend class Gradients;  // which counts the program's steps
+  friend class State;      // which compares the ranks' collectives
 
   Work start(const runtime::Operation& operation);
 

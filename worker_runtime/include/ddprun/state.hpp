@@ -27,11 +27,16 @@ class State {
   // Ends a step, and takes a snapshot if one is due.
   void commit();
 
+  // Ends training: takes a last snapshot, and waits until it is kept. A stop then need not wait for
+  // another commit, and none may follow.
+  void finish();
+
  private:
   class Snapshots;
 
   std::unique_ptr<Snapshots> snapshots_;
   std::int64_t step_ = 0;
+  bool is_finished_ = false;
 };
 
 }  // namespace ddprun

@@ -171,6 +171,7 @@ int train(Context& context, const TrainOptions& options) {
   const int signal = take_steps(context, options, trainer, saver ? &*saver : nullptr, [&state] {
     if (state) state->commit();
   });
+  if (state) state->finish();
   if (signal == 0) say(context, fmt::format("test accuracy {:.4f}", trainer.test_accuracy()));
   context.communicator().barrier().wait();
   return signal == 0 ? 0 : exit_code::signal_base + signal;

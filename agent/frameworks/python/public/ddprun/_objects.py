@@ -101,6 +101,7 @@ class Objects:
         self._stepping: set[str] = set()  # the optimisers that have stepped since the last commit
         self._stepped: set[str] = set()  # and those in the step that it ended
         self._since_step = 0  # commits in which no optimiser was seen to step
+        self.steps_seen = 0  # commits in which one was
         for name, each in self._given.items():
             # Some libraries' wrappers derive from Optimizer without being one.
             inner = getattr(each, "optimizer", None) or getattr(each, "optim", each)
@@ -110,6 +111,10 @@ class Objects:
     def end_step(self) -> None:
         self._stepped, self._stepping = self._stepping, set()
         self._since_step = 0 if self._stepped else self._since_step + 1
+        self.steps_seen += bool(self._stepped)
+
+    def module_names(self) -> list[str]:
+        return [name for name, each in self._views.items() if _is_a(each, "torch.nn", "Module")]
 
     def _parameters(self, name: str) -> list[Any]:
         return [each for group in _groups_of(self._given[name]) for each in group["params"]]
@@ -144,7 +149,7 @@ class Objects:
         return any(isinstance(each, kinds) for each in self._views.values())
 
     def load(self, live: dict[str, Any], stored: dict[str, Any], is_resized: bool) -> None:
-        """Raises Misfit before it has changed anything."""
+        """Raises Misfit before it has loaded anything."""
         theirs, ours = sorted(stored["ddprun"]["kinds"].values()), sorted(self._kinds().values())
         if theirs != ours:
             raise Misfit(f"it holds {', '.join(theirs)}, but State was given {', '.join(ours)}")

@@ -7,7 +7,7 @@ import io
 import json
 import math
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from . import _layout
@@ -46,7 +46,7 @@ class _Region:
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, piece: Piece, live: object) -> None:
+    def __init__(self, piece: Piece, live: object, in_place: Collection[str]) -> None:
         memory, size = piece[OWN]
         length = int.from_bytes(memory[size - 8 : size], "little")
         super().__init__(io.BytesIO(memory[size - 8 - length : size - 8]))
@@ -55,6 +55,11 @@ class _Reader(pickle.Unpickler):
             path: each for path, each in _layout.items_of(live) if _layout.is_tensor(each)
         }
         self._devices = {each.device.type: each.device for each in self._live.values()}
+        self._homes = {  # by where their data ends
+            entry["offset"] + entry["length"]: self._live.get(tuple(entry["path"]))
+            for entry in (_index_of(piece) if in_place else ())
+            if entry["part"] == PARAMETERS and entry["path"][0] in in_place
+        }
         self.regions: list[tuple[Path | None, _Region]] = []
 
     def find_class(self, module: str, name: str) -> Any:
@@ -76,6 +81,10 @@ class _Reader(pickle.Unpickler):
         stored = _layout.view_of(self._piece[part][0], offset, getattr(torch, dtype), shape)
         if shard:
             return self._sharded(stored, Shard(*shard))
+        home: Any = self._homes.get(offset + stored.nbytes) if part == PARAMETERS else None
+        if _is_like(home, stored):
+            # The module's load_state_dict then finds that it has nothing to copy.
+            return home.detach().copy_(stored).requires_grad_(requires_grad)
         # A module copies its parameters, and a second set of them might not fit on the GPU.
         if part == PARAMETERS or (device == "cuda" and not torch.cuda.is_available()):
             device = "cpu"
@@ -96,16 +105,31 @@ class _Reader(pickle.Unpickler):
         return tensor
 
 
+def _index_of(piece: Piece) -> Any:
+    return json.loads(piece[INDEX][0][: piece[INDEX][1]])
+
+
+def _is_like(live: Any, stored: Any) -> bool:
+    return (
+        type(live) is type(stored)
+        and (live.layout, live.dtype, live.shape) == (stored.layout, stored.dtype, stored.shape)
+        and live.is_contiguous()
+        and not live.is_meta
+    )
+
+
 def name_of(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def restore(read: Callable[[int], Piece], ranks: Sequence[int], live: object) -> Any:
+def restore(
+    read: Callable[[int], Piece], ranks: Sequence[int], live: object, in_place: Collection[str] = ()
+) -> Any:
     """The tree of the first of these ranks. The others are read for as long as shards lack data.
 
     `live` is the program's tree as it is now, which tells where its tensors belong.
     """
-    reader = _Reader(read(ranks[0]), live)
+    reader = _Reader(read(ranks[0]), live, in_place)
     try:
         tree = reader.load()
     except (AttributeError, ImportError) as error:
@@ -118,7 +142,7 @@ def restore(read: Callable[[int], Piece], ranks: Sequence[int], live: object) ->
             names = ", ".join(name_of(path or ()) for path in wanting)
             raise Misfit(f"no rank had this one's shard of {names}")
         piece, torch = read(rank), importlib.import_module("torch")
-        for entry in json.loads(piece[INDEX][0][: piece[INDEX][1]]):
+        for entry in _index_of(piece):
             if (region := wanting.get(tuple(entry["path"]))) and "sizes" in entry:
                 dtype, sizes = getattr(torch, entry["dtype"]), entry["sizes"]
                 offset = entry["offset"] + entry["length"] - math.prod(sizes) * dtype.itemsize

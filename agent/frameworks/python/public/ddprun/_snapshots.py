@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 from . import _restoring, _sigterm
@@ -39,16 +40,22 @@ class Snapshots:
         self._mark = (self.step or 0, time.perf_counter())  # from which steps are timed
         self._has_committed = False
         self._is_owed = False
+        self._is_finishing = False
+        # Of what the rank has done, by which the agents tell whether ranks commit alike.
+        self.counts: list[int] = []
 
-    def restore(self, live: object) -> Any:
-        """The stored tree. `live` is the same tree as the program has it now."""
+    def restore(self, live: object, in_place: Collection[str] = ()) -> Any:
+        """The stored tree. `live` is the same tree as the program has it now.
+
+        Parameters under the keys `in_place` are written straight into the live ones.
+        """
         count = self.earlier_world_size
         middle = (self.rank + 0.5) * count / self.world_size - 0.5
         ranks = sorted(
             range(count), key=lambda each: (each != self.rank % count, abs(each - middle))
         )
         try:
-            return _restoring.restore(self._read, ranks, live)
+            return _restoring.restore(self._read, ranks, live, in_place)
         except _restoring.Misfit as error:
             self.refuse(str(error))
 
@@ -84,6 +91,26 @@ class Snapshots:
         """That step has no state to resume from, so its snapshot is left to the next."""
         self.commit(step, lambda: None)
 
+    def finish(self, step: int, lay_out: Callable[[], Layout | None]) -> None:
+        """Takes the snapshot after the last step, and waits until the agent has it."""
+        self._is_finishing = True
+        self._page[STEP] = step
+        self._take(step, lay_out, is_last=True)
+        if self._finishing:
+            self._finishing.join()
+        self._link.ask("finish")
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._page[STOP] not in (0, RELEASED)
+
+    def leave(self) -> bool:
+        """Lets a stop go on without this rank, unless it is finishing. For any thread."""
+        if not self._is_finishing:
+            with contextlib.suppress(OSError):
+                self._link.tell("leave")
+        return not self._is_finishing
+
     def close(self) -> None:
         """No step will follow, so a stop need not wait for one."""
         if self._finishing:
@@ -109,7 +136,10 @@ class Snapshots:
         if layout is None:
             return
         self._is_owed = False
-        buffers = [each for each, _ in self._link.borrow("reserve", step=step, sizes=layout.sizes)]
+        loan = self._link.borrow(
+            "reserve", step=step, sizes=layout.sizes, counts=self.counts, is_last=self._is_finishing
+        )
+        buffers = [each for each, _ in loan]
         if not buffers:
             return
         for part in {each.part for each in layout.copies if each.tensor.is_cuda}:

@@ -34,8 +34,8 @@ class State:
                     f"ddprun.State cannot save {name}: {type(each).__name__} lacks state_dict or "
                     "load_state_dict; put it in an object that has both"
                 )
-        self.step = 0  # commits so far
-        self.epoch = 0  # passes of `batches` that have ended
+        self._step = self._epoch = 0
+        self._is_finished = False
         self.batch = 0  # the latest batch's place in its epoch, from 0
         self._pass: weakref.ref[Generator[Any, None, None]] | None = None
         self._tracking: Tracking | None = None
@@ -43,28 +43,62 @@ class State:
             from . import _tracking
 
             self._tracking = _tracking.Tracking(address, objects)
-            self.step, self.epoch = self._tracking.step, self._tracking.epoch
+            self._step, self._epoch = self._tracking.step, self._tracking.epoch
+
+    @property
+    def step(self) -> int:
+        """Commits so far."""
+        if self._tracking:
+            self._tracking.note_read()
+        return self._step
+
+    @step.setter
+    def step(self, value: int) -> None:
+        self._step = value
+
+    @property
+    def epoch(self) -> int:
+        """Passes of `batches` that have ended."""
+        if self._tracking:
+            self._tracking.note_read()
+        return self._epoch
+
+    @epoch.setter
+    def epoch(self, value: int) -> None:
+        self._epoch = value
 
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """What is left of this epoch. When it ends or is left, `epoch` grows by one."""
-        if self._pass and (earlier := self._pass()):
-            earlier.close()
+        self._end_pass()
         batches = self._each_of(loader)
         self._pass = weakref.ref(batches)
         return batches
 
+    def _end_pass(self) -> None:
+        if self._pass and (earlier := self._pass()):
+            earlier.close()
+
     def _each_of(self, loader: Iterable[Batch]) -> Generator[Batch, None, None]:
         tracking = self._tracking
-        numbered = tracking.batches(loader, lambda: self.epoch) if tracking else enumerate(loader)
+        numbered = tracking.batches(loader, lambda: self._epoch) if tracking else enumerate(loader)
         try:
             for self.batch, batch in numbered:  # noqa: B020
                 yield batch
         finally:
             del numbered
-            self.epoch += 1
+            self._epoch += 1
 
     def commit(self) -> None:
         """Ends a step: `step` grows by one, and a snapshot is taken if one is due."""
-        self.step += 1
+        if self._is_finished:
+            raise RuntimeError("state.commit() came after state.finish(), which must come last")
+        self._step += 1
         if self._tracking:
-            self._tracking.commit(self.step, self.epoch)
+            self._tracking.commit(self._step, self._epoch)
+
+    def finish(self) -> None:
+        """Ends training, just below the loop: takes a last snapshot, and waits until it is kept."""
+        self._end_pass()
+        if self._tracking and not self._is_finished:
+            self._tracking.finish(self._step, self._epoch)
+        self._is_finished = True

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 from ._buckets import BucketOrder
 from ._lasting import LastingLoaders
 from ._layout import Layout
+from ._loops import Commit, Place, stack_of
 from ._objects import Objects
 from ._position import Position
+from ._prelude import Prelude
 from ._restoring import Misfit
 from ._snapshots import Snapshots, say
 
@@ -29,9 +34,10 @@ class Tracking:
         self._objects = Objects(given)
         self._position = Position(given.values())
         self.step, self.epoch, order, started = 0, 0, None, 0
+        record, restore = {}, None
         if snapshots.step is not None:
             live = self._objects.tree()
-            stored = snapshots.restore(live)
+            stored = snapshots.restore(live, self._objects.module_names())
             try:
                 if "kinds" not in stored.get("ddprun", {}):
                     raise Misfit("a trainer wrote it, and not ddprun.State")
@@ -42,11 +48,24 @@ class Tracking:
             own = stored["ddprun"]
             self.step, self.epoch = own["step"], own["epoch"]
             position, order, started = own["position"].value
-            self._position.load(position)
+            restore = functools.partial(self._position.load, position)
+            # A new rank keeps its own generators.
+            if "prelude" in own and snapshots.rank < snapshots.earlier_world_size:
+                record = own["prelude"].value
         self._buckets = BucketOrder(self._objects.modules, order)
         self._lasting = LastingLoaders(started)
         self._fetcher: int | None = None  # the thread that is in `batches`
         self._waiting: int | None = None  # a committed step that waits for the next batch
+        self._has_batches = False
+        self._creation = stack_of(sys._getframe(2))
+        self._last_commit: tuple[int, list[Place]] | None = None  # its thread and stack
+        self._prelude = Prelude(record, restore)
+
+    def note_read(self) -> None:
+        """The program reads its step or epoch."""
+        if not self._prelude.is_compiling() and not self._last_commit:
+            frame = sys._getframe(2)
+            self._prelude.on_read(Place(frame.f_code, frame.f_lineno))
 
     def commit(self, step: int, epoch: int) -> None:
         """Inside `batches`, the snapshot waits until the program asks for another batch.
@@ -54,6 +73,11 @@ class Tracking:
         By then it has run what follows its commit, such as an evaluation or a `break`. A resumed
         loop also has a batch left, so what follows the loop finds its variables set.
         """
+        stack = stack_of(sys._getframe(2))
+        is_first, self._last_commit = not self._last_commit, (threading.get_ident(), stack)
+        if is_first:
+            self._prelude.on_commit(lambda: Commit(stack, self._creation), self._has_batches)
+            threading.Thread(target=self._watch_stop, name="ddprun-stop", daemon=True).start()
         is_in_step = self._fetcher == threading.get_ident()
         if self._waiting is not None:
             self._snapshots.pass_over(self._waiting)
@@ -65,17 +89,52 @@ class Tracking:
 
     def _offer(self, epoch: int) -> None:
         step, self._waiting = self._waiting, None
-
-        def lay_out() -> Layout | None:
-            position = self._position.save(from_first_batch=True)
-            hidden = _Opaque((position, self._buckets.order, self._lasting.started))
-            return self._objects.lay_out({"step": step, "epoch": epoch, "position": hidden})
-
         if step is not None:
-            self._snapshots.commit(step, lay_out)
+            self._snapshots.commit(step, functools.partial(self._lay_out, step, epoch))
+
+    def _lay_out(self, step: int, epoch: int) -> Layout | None:
+        position = self._position.save(from_first_batch=True)
+        hidden = _Opaque((position, self._buckets.order, self._lasting.started))
+        own = {"step": step, "epoch": epoch, "position": hidden}
+        if "line" in self._prelude.record:
+            own["prelude"] = _Opaque(self._prelude.record)
+        self._snapshots.counts = self._counts()
+        return self._objects.lay_out(own)
+
+    def _counts(self) -> list[int]:
+        """Either may differ between ranks on purpose: sends count, and ranks may have roles."""
+        distributed = sys.modules.get("torch.distributed")
+        if not (distributed and self._objects.steps_seen and distributed.is_available()):
+            return []
+        try:
+            collectives = distributed.group.WORLD._get_sequence_number_for_group()
+        except (AttributeError, RuntimeError):
+            return []
+        return [self._objects.steps_seen, collectives]
+
+    def finish(self, step: int, epoch: int) -> None:
+        self._waiting = None
+        lay_out = functools.partial(self._lay_out, step, epoch)
+        self._snapshots.finish(step, lay_out if self._last_commit else lambda: None)
+
+    def _watch_stop(self) -> None:
+        """A stop waits for the next commit, which will not come once the loop has ended."""
+        while not self._snapshots.is_stopping:
+            time.sleep(0.25)
+        while self._snapshots.is_stopping and (last := self._last_commit):
+            commit = Commit(last[1], self._creation)
+            can_tell, looks = commit.can_tell_the_end(), 0
+            # `finish` or another loop may be just ahead.
+            while self._last_commit is last and self._snapshots.is_stopping:
+                looks = looks + 1 if can_tell and commit.is_left_by(last[0]) else 0
+                if looks > 10 and self._snapshots.leave():
+                    return
+                time.sleep(0.05)
 
     def batches(self, loader: Iterable[Any], epoch: Callable[[], int]) -> Iterator[tuple[int, Any]]:
         """Each with its place in the epoch."""
+        self._has_batches = True
+        self._prelude.on_batches()
         if self._position.has_drawn_otherwise():
             say(
                 "warning: the lines above state.batches drew other random numbers than before the "
