@@ -89,7 +89,14 @@ OF_LIGHTNING = {
         "--with no-processes split scaler progress-bar "
         "--set reload_dataloaders_every_n_epochs=2 limit_train_batches=7",
     ),
-    "own checkpoints": (1, [21, 30], "--set logger=True enable_checkpointing=True"),
+    "own checkpoints": (
+        1,
+        [21, 30],
+        "--with best-model partial-checkpoint --set logger=True enable_checkpointing=True",
+    ),
+    "FSDP2": (3, [2, 4, 5], "--with fsdp --set accumulate_grad_batches=2 val_check_interval=4"),
+    "tensor parallelism": (2, [9], "--width 32 --with tensor-parallel --set max_steps=12"),
+    "ZeRO": (2, [13], "--with zero no-processes --set max_epochs=2"),
     "stream": (1, [3, 6, 17], "--with stream seeded-workers"),
     "two optimisers and loaders": (3, [3, 10], "--with manual no-processes two-loaders"),
     "max_steps": (1, [3, 25], "--with averaging no-processes --set max_steps=25"),
@@ -103,8 +110,13 @@ OF_TRAINER = {
     ),
     "lasting processes": (1, [21, 30], "--with lasting"),
     "own checkpoints": (1, [21, 30], "--set save_strategy='epoch' load_best_model_at_end=True"),
+    "FSDP2": (
+        3,
+        [2, 5],
+        "--with fsdp --set gradient_accumulation_steps=2 eval_strategy='steps' eval_steps=2",
+    ),
     "stream": (2, [2, 5], "--with stream --set max_steps=7"),
-    "max_steps": (1, [3, 25], "--with no-processes --set max_steps=25 eval_on_start=True"),
+    "max_steps": (1, [3, 25], "--with no-processes freezing --set max_steps=25 eval_on_start=True"),
     "early stopping": (1, [42, 63], "--with no-processes early-stopping --set num_train_epochs=9"),
 }
 
@@ -200,6 +212,32 @@ def test_another_number_of_ranks_goes_on_in_the_epoch(ddprun, library, before, a
 
 @full
 @both
+def test_shards_are_dealt_out_anew_to_another_number_of_ranks(ddprun, library):
+    words = f"{library} --with fsdp no-processes --show-state --set max_steps=7"
+    runs = [stopped(ddprun, words, 3, ranks=3), train(ddprun, words, *SAVING, ranks=2)]
+    assert began(*runs) == [0, 3]
+    before, after = ({row["at"]: row["state"] for row in rows(run, key="at")} for run in runs)
+    assert after["before 4"] == before["after 3"] != after["after 4"]
+    samples = [each for row in rows(*runs, key="samples") for each in row["samples"]]
+    assert len(set(samples)) == 4 * 2 * (3 * 3 // 2 + 4)
+
+
+@full
+@pytest.mark.parametrize(
+    ("before", "after", "ranks", "why"),
+    [
+        ("zero", "zero", 1, "ZeroRedundancyOptimizer needs as many ranks as before"),
+        ("fsdp", "tensor-parallel", 2, "with tensor parallelism, it needs the same mesh"),
+    ],
+)
+def test_what_cannot_be_dealt_out_anew_is_refused(ddprun, before, after, ranks, why):
+    words = f"{LIGHTNING} --width 32 --with no-processes"
+    stopped(ddprun, f"{words} {before}", 3, ranks=2)
+    assert why in train(ddprun, f"{words} {after}", *SAVING, ranks=ranks, exit_code=2).verdict
+
+
+@full
+@both
 def test_a_loader_that_cannot_be_restored_starts_its_epoch_again(ddprun, library):
     node = killed(ddprun, f"{library} --with stream unseeded --set max_steps=9", [3])
     assert node.stderr.count("so the epoch starts again from its first batch") == 1
@@ -249,7 +287,65 @@ def test_snapshots_belong_to_the_first_training(ddprun, library, first):
 
     skipping = train(ddprun, f"{words} second-only", *SAVING)
     assert began(skipping) == [0, 0]
-    assert skipping.stderr.count("it is not resumed either, as the snapshot is that of `") == 1
+    assert skipping.stderr.count("beginning after all: the snapshot is that of `") == 1
+
+
+@pytest.mark.parametrize("library", [LIGHTNING, pytest.param(TRAINER, marks=full)])
+def test_a_fold_never_takes_the_snapshot_of_another(ddprun, library):
+    """Under Lightning the folds are alike in all but the loop's variable."""
+    node = killed(ddprun, f"{library} --with folds no-processes --set max_steps=6", [4, 7])
+    assert began(node) == [0, 0, 3, 0]
+    (warning,) = warnings(node)
+    more = "" if library == LIGHTNING else ", output folder, settings"
+    assert warning.endswith(f"of a training in this loop that differs in: `fold`{more}")
+    assert [row["fold"] for row in rows(node, key="fold")] == [0, 1, 2]
+    assert len(rows(node, key="samples")) == 18
+    assert len({row["digest"] for row in rows(node, key="fold")}) == (3 if more else 1)
+
+
+LOOPS = """import json, pathlib, time, types
+from concurrent.futures import ThreadPoolExecutor
+from ddprun import _callers, _identity
+
+seen = {}
+
+def fit(name):
+    variables = _callers.loop_variables()
+    seen.setdefault(name, []).append(None if variables is None else _identity.digest(variables))
+
+def one(name, fold=None):
+    fit(name)
+
+one("no loop", 0)
+one("no loop", 1)
+for fold in (0, 1, 0):
+    began = time.time()
+    fit("for")
+for fold in (0, 1, 0):
+    [fit("nested") for seed in (7,)]
+for path in map(pathlib.Path, "aba"):
+    one("paths")
+for split in [types.SimpleNamespace(rows=[at], made=object()) for at in (0, 1, 0)]:
+    one("objects")
+left = [0, 1, 0]
+while True:
+    began, fold = time.time(), left.pop()
+    fit("while")
+    if not left:
+        break
+list(map(one, ["map"] * 3, (0, 1, 0)))
+with ThreadPoolExecutor(1) as pool:
+    pool.map(one, ["a library's loop"] * 3, (0, 1, 0))
+print(json.dumps(seen))
+"""
+
+
+def test_the_turns_of_any_loop_are_told_apart(ddprun):
+    seen = json.loads(ddprun.run(ddprun.script("loops.py", LOOPS)).stdout)
+    assert seen.pop("no loop") == [None, None]
+    assert len(seen) == 7
+    for name, (first, second, first_again) in seen.items():
+        assert first == first_again != second, name
 
 
 @full

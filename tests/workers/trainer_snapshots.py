@@ -33,6 +33,7 @@ parser.add_argument("--width", type=int, default=33)
 parser.add_argument("--kill-after", type=int, nargs="*", default=[])
 parser.add_argument("--wait-at", type=int, nargs="*", default=[])
 parser.add_argument("--resume")
+parser.add_argument("--show-state", action="store_true")
 options = parser.parse_args()
 uses = set(options.features).__contains__
 settings = {key: ast.literal_eval(value) for key, value in (s.split("=") for s in options.set)}
@@ -46,9 +47,21 @@ def report(**fields):
     os.write(1, (json.dumps({"RANK": rank, **fields}) + "\n").encode())
 
 
+def digest_of(tensors):
+    whole = (getattr(each, "full_tensor", each.detach)().detach() for each in tensors)
+    return hashlib.sha256(b"".join(each.numpy().tobytes() for each in whole)).hexdigest()[:16]
+
+
 def digest(model):
-    tensors = model.state_dict().values()
-    return hashlib.sha256(b"".join(each.numpy().tobytes() for each in tensors)).hexdigest()[:16]
+    return digest_of(model.state_dict().values())
+
+
+def show_state(when, step, optimizer):
+    """The parameters and their moments, which unlike buffers are the same on any rank."""
+    if options.show_state:
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        moments = [value for each in parameters for value in optimizer.state.get(each, {}).values()]
+        report(at=f"{when} {step}", state=digest_of(parameters + moments))
 
 
 def plan_faults():
@@ -70,15 +83,28 @@ def plan_faults():
             wait_until(lambda: page[STOP] > 0)
         if options.kill_after:
             page[INTERVAL] = 1 if is_last else 1 << 40
+        if uses("fsdp") and rank == 0:
+            lay_out()  # as when the other ranks leave out a snapshot
         commit(snapshots, step, lay_out)
         if is_last:
             wait_until(lambda: page[BASE] == step)
+        if is_last and not (uses("folds") and attempt == 0):
             if rank == attempt % ranks:
                 os.kill(os.getpid(), signal.SIGKILL)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.pause()
 
     Snapshots.commit = commit_and_fail
+
+
+def folds():
+    """Those that are not finished. The first attempt fails between two, and not at its snapshot."""
+    for fold in range(3):
+        if not os.path.exists(f"fold-{fold}"):
+            if options.kill_after and (attempt, fold) == (0, 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield fold
+            open(f"fold-{fold}", "w").close()
 
 
 def sample(index, has_noise=True):
@@ -117,15 +143,23 @@ class Network(nn.Sequential):
         super().__init__(
             nn.Linear(8, width), nn.BatchNorm1d(width), nn.Dropout(0.2), nn.Linear(width, 1)
         )
+        self.temperature = 1.0
+        self.register_buffer("seen", torch.zeros(()), persistent=False)
 
     def loss(self, indices, inputs, labels):
-        loss = nn.functional.mse_loss(self(inputs).float(), labels)
+        loss = nn.functional.mse_loss(self(inputs).float() * self.temperature, labels)
         if self.training:
-            report(samples=indices.tolist(), loss=loss.item())
+            self.temperature *= 0.99
+            self.seen += len(indices)
+            report(samples=indices.tolist(), loss=loss.item(), seen=self.seen.item())
         return loss
 
 
 def make_optimizer(model):
+    if uses("zero"):
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        return ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
     return (torch.optim.SGD if uses("sgd") else torch.optim.AdamW)(model.parameters(), lr=0.01)
 
 
@@ -155,6 +189,23 @@ def lightning():
             self.network, self.mean = Network(), torchmetrics.MeanMetric()
             self.automatic_optimization = not uses("manual")
             self.lr = 0.01
+            self.losses = []  # that nothing saves
+            self.seen, self.stages = [], set()  # that the hooks below do
+
+        def configure_model(self):
+            if uses("tensor-parallel"):
+                from torch.distributed.tensor import Replicate, parallel
+
+                plan = {
+                    "0": parallel.ColwiseParallel(output_layouts=Replicate()),
+                    "3": parallel.RowwiseParallel(input_layouts=Replicate()),
+                }
+                parallel.parallelize_module(self.network, self.device_mesh["tensor_parallel"], plan)
+            if uses("fsdp"):
+                from torch.distributed.fsdp import fully_shard
+
+                for each in (self.network[0], self.network):
+                    fully_shard(each, mesh=self.device_mesh["data_parallel"])
 
         def on_train_start(self):
             torch.rand(rank + 1)
@@ -162,12 +213,21 @@ def lightning():
 
         def on_train_epoch_start(self):
             self.weight = 1 + self.current_epoch
+            self.stages.add(len(self.stages))
+
+        def on_train_batch_start(self, *_):
+            show_state("before", self.global_step + 1, self.trainer.optimizers[0])
+
+        def on_train_batch_end(self, *_):
+            show_state("after", self.global_step, self.trainer.optimizers[0])
 
         def training_step(self, batch, index):
             batches = batch if uses("two-loaders") else [batch]
             joined = {key: torch.cat([each[key] for each in batches]) for key in batches[0]}
             loss = self.weight * self.network.loss(**joined)
             self.mean(loss.detach())
+            self.losses.append(loss.detach())
+            self.seen.append(index)
             self.log("mean", self.mean, on_step=False, on_epoch=True)
             self.log("loss", loss, on_epoch=True, sync_dist=True, batch_size=4)
             if uses("manual"):
@@ -179,13 +239,24 @@ def lightning():
             return loss
 
         def validation_step(self, batch):
+            self.log("age", float(self.global_step), sync_dist=True, batch_size=4)
             self.log("checked", self.network.loss(**batch), sync_dist=True, batch_size=4)
 
         def on_train_epoch_end(self):
             metrics = {key: each.item() for key, each in self.trainer.callback_metrics.items()}
-            report(epoch=self.current_epoch, metrics=metrics)
+            total = torch.stack(self.losses).sum().item()
+            assert len(self.seen) == len(self.losses)
+            self.losses.clear()
+            self.seen.clear()
+            report(epoch=self.current_epoch, metrics=metrics, total=total, stages=len(self.stages))
+
+        def on_load_checkpoint(self, checkpoint):
+            self.stages, self.seen = checkpoint.pop("stages"), checkpoint["seen"]
 
         def on_save_checkpoint(self, checkpoint):
+            checkpoint.update(stages=self.stages, seen=self.seen)
+            if uses("partial-checkpoint"):
+                del checkpoint["state_dict"]["network.0.weight"]
             checkpoint["token"] = torch.rand(1)
             if uses("collective"):
                 checkpoint["tokens"] = self.all_gather(checkpoint["token"])
@@ -232,6 +303,9 @@ def lightning():
         }
         if uses("own-strategy"):
             arguments["strategy"] = type("Sharding", (pl.strategies.DDPStrategy,), {})()
+        if uses("fsdp") or uses("tensor-parallel"):
+            across = 2 if uses("tensor-parallel") else 1
+            arguments["strategy"] = pl.strategies.ModelParallelStrategy(ranks // across, across)
         if uses("scaler"):
             scaler = torch.amp.GradScaler("cpu", growth_interval=3)
             arguments["plugins"] = [pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)]
@@ -249,11 +323,21 @@ def lightning():
         callbacks.append(pl.callbacks.EarlyStopping("checked", min_delta=100, patience=2))
     if uses("averaging"):
         callbacks.append(pl.callbacks.WeightAveraging())
+    if uses("best-model"):
+        callbacks.append(pl.callbacks.ModelCheckpoint(monitor="age"))
     trainer = make_trainer(*callbacks)
     if uses("tuner"):
         pl.tuner.Tuner(trainer).lr_find(model, num_training=3, update_attr=False)
-    if not uses("second-only"):
+    if uses("folds"):
+        for fold in folds():
+            pl.seed_everything(0)
+            model, trainer = Module(), make_trainer()
+            trainer.fit(model)
+            report(fold=fold, digest=digest(model))
+    elif not uses("second-only"):
         trainer.fit(model, ckpt_path=options.resume)
+    if uses("best-model"):
+        report(best=torch.load(callbacks[-1].best_model_path, weights_only=False)["global_step"])
     if uses("second") or uses("second-only"):
         make_trainer().fit(model)
         make_trainer().fit(model)
@@ -274,7 +358,36 @@ def transformers():
         def forward(self, indices, inputs, labels):
             return {"loss": self.network.loss(indices, inputs, labels)}
 
+    class Llama(hf.LlamaForCausalLM):
+        def forward(self, indices, inputs, labels):
+            tokens = inputs.mul(1000).long() % 32
+            loss = super().forward(tokens, labels=tokens).loss
+            if self.training:
+                report(samples=indices.tolist(), loss=loss.item())
+            return {"loss": loss}
+
+    def make_model():
+        hf.set_seed(0)
+        if not uses("fsdp"):
+            return Model()
+        sizes = {"hidden_size": 8, "intermediate_size": 10, "num_attention_heads": 2}
+        config = hf.LlamaConfig(vocab_size=32, num_hidden_layers=1, attention_dropout=0.2, **sizes)
+        Llama(config).save_pretrained(f"pretrained-{rank}")
+        plan = hf.distributed.DistributedConfig(fsdp_size=ranks)
+        return Llama.from_pretrained(f"pretrained-{rank}", distributed_config=plan)
+
     class Announcer(hf.TrainerCallback):
+        steps = 0
+
+        def on_step_begin(self, args, state, control, optimizer, **_):
+            show_state("before", state.global_step + 1, optimizer)
+
+        def on_step_end(self, args, state, control, model, optimizer, **_):
+            show_state("after", state.global_step, optimizer)
+            self.steps += 1
+            if uses("freezing") and self.steps == 2:
+                model.network[0].requires_grad_(False)
+
         def on_train_begin(self, args, state, control, **_):
             torch.rand(rank + 1)
             report(began=state.global_step)
@@ -302,19 +415,28 @@ def transformers():
     if uses("other-release"):
         run_epoch = hf.Trainer._run_epoch
         hf.Trainer._run_epoch = lambda self, **renamed: run_epoch(self, **renamed)
-    hf.set_seed(0)
-    model = Model()
-    trainer = hf.Trainer(
-        model,
-        hf.TrainingArguments(**arguments | settings),
-        train_dataset=training_set(),
-        eval_dataset=Indexed(12, has_noise=False),
-        callbacks=callbacks,
-    )
-    trainer.remove_callback(hf.PrinterCallback)
+
+    def make_trainer(**more):
+        trainer = hf.Trainer(
+            make_model(),
+            hf.TrainingArguments(**arguments | settings | more),
+            train_dataset=training_set(),
+            eval_dataset=Indexed(12, has_noise=False),
+            callbacks=callbacks,
+        )
+        trainer.remove_callback(hf.PrinterCallback)
+        return trainer
+
+    trainer = make_trainer()
+    model = trainer.model
     if uses("scaler"):
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=3)
-    if not uses("second-only"):
+    if uses("folds"):
+        for fold in folds():
+            trainer = make_trainer(output_dir=f"out-{fold}", data_seed=fold)
+            trainer.train()
+            report(fold=fold, digest=digest(trainer.model))
+    elif not uses("second-only"):
         trainer.train(options.resume)
     if uses("second") or uses("second-only"):
         trainer.train()

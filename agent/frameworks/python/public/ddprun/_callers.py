@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import ast
+import functools
+import inspect
 import linecache
 import os
 import re
 import sys
 import sysconfig
 import traceback
-from types import ModuleType
-from typing import NamedTuple
+import warnings
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
 
 from ._state import State
 
 _MAKES_STATE = re.compile(
     r"^[^#\n]*\bddprun\.State\(|^\s*from ddprun import [^#\n]*\bState\b", re.M
 )
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_MAPS = ("map", "starmap", "filter", "reduce")
+_CALLS_ONCE = ("fire",)  # though from a loop
 
 
 class Call(NamedTuple):
@@ -29,15 +36,84 @@ def _lines_of(path: str) -> list[str]:
     return [each.strip() for each in linecache.getlines(path)]
 
 
-def _script_frames() -> list[traceback.FrameSummary]:
+@functools.cache
+def _is_scripts(path: str) -> bool:
     here = os.path.dirname(__file__)
     others = (sysconfig.get_path("stdlib") + os.sep, here + os.sep, "<")
     folders = {"site-packages", "dist-packages", "_ddprun_hook"}
-    return [
-        each
-        for each in traceback.extract_stack()
-        if not each.filename.startswith(others) and folders.isdisjoint(each.filename.split(os.sep))
+    return not path.startswith(others) and folders.isdisjoint(path.split(os.sep))
+
+
+def is_scripts_class(kind: type) -> bool:
+    """Or one derived from such, as FSDP2 makes them."""
+    modules = (sys.modules.get(each.__module__) for each in kind.__mro__)
+    return any(_is_scripts(getattr(each, "__file__", None) or "<") for each in modules)
+
+
+def _script_frames() -> list[traceback.FrameSummary]:
+    return [each for each in traceback.extract_stack() if _is_scripts(each.filename)]
+
+
+def _names_in(node: ast.AST) -> list[ast.Name]:
+    return [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+
+
+def _variables_of(node: ast.AST, line: int, values: dict[str, Any]) -> list[ast.Name] | None:
+    """Those that tell one turn of a loop from the next, or None if it is no loop."""
+    if isinstance(node, (ast.For, ast.AsyncFor)):
+        return _names_in(node.target)
+    if isinstance(node, _COMPREHENSIONS):
+        return [name for each in node.generators for name in _names_in(each.target)]
+    if isinstance(node, ast.While):
+        return _names_in(node.test) + [
+            each
+            for each in _names_in(node)
+            if isinstance(each.ctx, ast.Store)
+            and each.lineno < line
+            and isinstance(values.get(each.id), (int, str))
+        ]
+    return [] if isinstance(node, ast.Call) and getattr(node.func, "id", "") in _MAPS else None
+
+
+def _loops_in(frame: FrameType) -> dict[str, Any] | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except SyntaxError:  # It has been edited meanwhile, and may have had a loop.
+        return {}
+    line, values = frame.f_lineno, frame.f_globals | dict(frame.f_locals)
+    loops = [
+        names
+        for node in ast.walk(tree)
+        if isinstance(node, (ast.stmt, ast.expr))
+        and node.lineno <= line <= (node.end_lineno or 0)
+        and (names := _variables_of(node, line, values)) is not None
     ]
+    return {each.id: values.get(each.id) for names in loops for each in names} if loops else None
+
+
+def loop_variables() -> dict[str, Any] | None:
+    """Of the loops that have led here, or None if there is none.
+
+    A loop may be a library's, so the arguments of the script's functions within it count too.
+    """
+    found: dict[str, Any] | None = None
+    for frame, _ in reversed(list(traceback.walk_stack(sys._getframe(1)))):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        path = frame.f_code.co_filename
+        if package in (__package__, *_CALLS_ONCE) or "_ddprun_hook" in path.split(os.sep):
+            continue
+        is_scripts, more = _is_scripts(path), _loops_in(frame)
+        if found is not None and is_scripts:
+            given = inspect.getargvalues(frame)
+            names = [*given.args, given.varargs, given.keywords]
+            more = {name: given.locals.get(name) for name in names if name} | (more or {})
+        if more is not None:
+            found = found or {}
+            for name, value in more.items() if is_scripts else ():
+                found.setdefault(name, []).append(value)
+    return found
 
 
 class Callers:

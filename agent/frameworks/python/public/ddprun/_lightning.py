@@ -6,6 +6,7 @@ hooks and begin the data anew, so the epoch is begun as usual and then moved on 
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import signal
@@ -14,13 +15,18 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from . import _generators, _lightning_metrics, _sigterm
+from . import _generators, _identity, _lightning_metrics, _sigterm
+from ._objects import _local_view
+from ._restoring import Misfit
 from ._trainer_data import Data, StandIn, has_lasting_processes
-from ._trainers import Run, Unsupported
+from ._trainers import Run, Training, Unsupported
 
 Method = Callable[..., Any]
 
-_STRATEGIES = ("DDPStrategy", "SingleDeviceStrategy")
+_SHARDING = "ModelParallelStrategy"
+_STRATEGIES = ("DDPStrategy", "SingleDeviceStrategy", _SHARDING)
+_SETTINGS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision")
+_LARGE = ("state_dict", "optimizer_states")
 _TUNERS = {"LearningRateFinder", "BatchSizeFinder"}
 
 
@@ -34,6 +40,9 @@ def _check(trainer: Any) -> None:
     strategy = trainer.strategy
     if type(strategy).__name__ not in _STRATEGIES:
         raise Unsupported(f"ddprun cannot restore {type(strategy).__name__}")
+    # FSDP2 may hide gradients that one optimiser gathers while another steps.
+    if type(strategy).__name__ == _SHARDING and not trainer.lightning_module.automatic_optimization:
+        raise Unsupported(f"ddprun cannot restore {_SHARDING} with manual optimisation")
     if getattr(strategy, "_ddp_comm_state", None) is not None:
         raise Unsupported("ddprun cannot restore ddp_comm_state")
     if strategy.root_device.type not in ("cpu", "cuda"):
@@ -43,6 +52,43 @@ def _check(trainer: Any) -> None:
     for each in trainer.callbacks:
         if _TUNERS & {kind.__name__ for kind in type(each).__mro__}:
             raise Unsupported(f"{type(each).__name__} trains within the fit; use Tuner instead")
+
+
+def _describe(trainer: Any, folders: list[Any]) -> Training:
+    model, source = trainer.lightning_module, trainer.fit_loop._data_source.instance
+    is_sharding = type(trainer.strategy).__name__ == _SHARDING
+    return Training(
+        kind="Lightning",
+        model=model,
+        world_size=trainer.world_size,
+        ranks_per_batch=trainer.strategy._tensor_parallel_size if is_sharding else 1,
+        may_be_sharded=is_sharding,
+        callbacks=trainer.callbacks,
+        about={
+            _identity.DATA: getattr(source, "dataset", source),
+            _identity.FOLDER: folders,
+            "settings": [
+                [getattr(trainer, name) for name in _SETTINGS],
+                [getattr(each, "hparams", None) for each in (model, trainer.datamodule)],
+                getattr(source, "batch_size", None),
+            ],
+        },
+    )
+
+
+def _lent(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Hooks keep and change what they are given, and it is needed a second time."""
+    return {
+        name: copy.copy(each) if name in _LARGE else copy.deepcopy(each)
+        for name, each in checkpoint.items()
+    }
+
+
+def _keep_best_models(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """A logger gives each attempt a new folder, for which ModelCheckpoint would forget its best."""
+    for each in trainer.checkpoint_callbacks:
+        if "dirpath" in (state := checkpoint["callbacks"].get(each.state_key, {})):
+            state["dirpath"] = each.dirpath
 
 
 class Adapter:
@@ -55,6 +101,10 @@ class Adapter:
         self._last_step = 0
         self._loader_origin: tuple[int, bytes] | None = None  # its epoch, and the generators then
         self._consumed: list[bool] | None = None
+        self._weights: dict[str, Any] | None = None  # while a snapshot is collected
+        # Before the logger's version is put into them.
+        self._folders = [trainer.default_root_dir]
+        self._folders += [getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks]
         package = module.__name__.removesuffix(".trainer.trainer")
         combined = sys.modules[f"{package}.utilities.combined_loader"].CombinedLoader
 
@@ -62,6 +112,10 @@ class Adapter:
         patches.callback(self._data.close)
         patches.wrap(self._connector, "resume_start", self._resume_start)
         patches.wrap(self._connector, "restore_training_state", self._restore_training_state)
+        patches.wrap(self._connector, "restore_optimizers_and_schedulers", self._restore_optimizers)
+        patches.wrap(trainer.strategy, "load_model_state_dict", self._load_weights)
+        patches.wrap(trainer.strategy, "lightning_module_state_dict", self._give_weights)
+        patches.wrap(trainer.strategy, "optimizer_state", self._give_optimizer)
         patches.wrap(trainer._signal_connector, "_register_signal", self._register_signal)
         patches.wrap(self._loop, "run", self._run_loop)
         patches.wrap(self._loop, "setup_data", self._setup_data)
@@ -83,11 +137,35 @@ class Adapter:
                 return
             _check(trainer)
         if not self._run.has_given_up:
-            self._stored = self._run.begin(
-                "Lightning", trainer.lightning_module, trainer.world_size
-            )
+            self._stored = self._run.begin(lambda: _describe(trainer, self._folders))
             if self._stored:
-                self._connector._loaded_checkpoint = self._stored["checkpoint"]
+                _keep_best_models(trainer, self._stored["checkpoint"])
+                self._connector._loaded_checkpoint = _lent(self._stored["checkpoint"])
+
+    # A strategy's own ways gather the shards of all ranks, or read them from a file.
+
+    def _give_weights(self, original: Method) -> Any:
+        return original() if self._weights is None else copy.copy(self._weights)
+
+    def _give_optimizer(self, original: Method, optimizer: Any) -> Any:
+        return original(optimizer) if self._weights is None else _local_view(optimizer).state_dict()
+
+    def _load_weights(self, original: Method, *arguments: Any, **options: Any) -> None:
+        if self._stored:
+            self._run.load_weights(self._stored)
+        else:
+            original(*arguments, **options)
+
+    def _restore_optimizers(self, original: Method) -> None:
+        if not self._stored:
+            original()
+            return
+        states = self._connector._loaded_checkpoint["optimizer_states"]
+        for each, state in zip(self._trainer.optimizers, states):
+            if (view := _local_view(each)) is not each and self._run.is_resized:
+                raise Misfit(f"{type(each).__name__} needs as many ranks as before")
+            view.load_state_dict(state)
+        self._connector.restore_lr_schedulers()
 
     def _restore_training_state(self, original: Method) -> None:
         if not self._stored:
@@ -176,12 +254,11 @@ class Adapter:
         """The hooks for the epoch's start have now run twice, and must count once."""
         trainer, connector = self._trainer, self._connector
         connector._loaded_checkpoint = checkpoint
-        connector.restore_training_state()
+        connector.restore_model()
         connector.restore_datamodule()
+        connector.restore_callbacks()
+        connector.restore_training_state()
         connector._loaded_checkpoint = {}
-        for each in trainer.callbacks:
-            if state := checkpoint["callbacks"].get(each.state_key):
-                each.load_state_dict(state)
         self._forget_restart()
         self._last_step = trainer.global_step
         trainer.should_stop = own["should_stop"]
@@ -189,7 +266,6 @@ class Adapter:
         for name, each in trainer.lightning_module.named_modules():
             each.training = name not in own["in_eval_mode"]
         for name, each in trainer.lightning_module.named_parameters():
-            each.requires_grad_(name not in own["frozen"])
             if name in own["gradients"]:
                 each.grad = own["gradients"][name].to(each.device)
         if own["validation_lasts"]:
@@ -235,11 +311,10 @@ class Adapter:
         if has_stepped:
             self._run.commit(self._trainer.optimizers, self._collect)
 
-    def _collect(self) -> dict[str, Any]:
+    def _collect(self, weights: dict[str, Any]) -> dict[str, Any]:
         trainer, model = self._trainer, self._trainer.lightning_module
-        parameters = dict(model.named_parameters())
         # With manual optimisation, one optimiser may step while another's gradients add up.
-        unspent = {} if model.automatic_optimization else parameters
+        unspent = {} if model.automatic_optimization else dict(model.named_parameters())
         own = {
             "data": self._data.save(self._epoch._num_ready_batches_reached()),
             "consumed": self._consumed,
@@ -247,11 +322,14 @@ class Adapter:
             "metrics": _lightning_metrics.save(trainer),
             "should_stop": trainer.should_stop,
             "in_eval_mode": {name for name, each in model.named_modules() if not each.training},
-            "frozen": {name for name, each in parameters.items() if not each.requires_grad},
             "gradients": {
                 name: each.grad for name, each in unspent.items() if each.grad is not None
             },
             "validation_loaded": self._epoch.val_loop._last_val_dl_reload_epoch,
             "validation_lasts": any(map(has_lasting_processes, self._validation_loaders())),
         }
-        return {"checkpoint": self._connector.dump_checkpoint(False), "ddprun": own}
+        self._weights = weights
+        try:
+            return {"checkpoint": self._connector.dump_checkpoint(False), "ddprun": own}
+        finally:
+            self._weights = None

@@ -9,18 +9,24 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from . import _callers, _generators
+from . import _callers, _generators, _identity
+from ._attributes import Attributes
 from ._buckets import BucketOrder, _ddp_class
-from ._layout import Layout, is_sharded
+from ._layout import Layout
 from ._objects import check_model
 from ._patches import Patches
+from ._position import _do_all_agree
 from ._restoring import Misfit
+from ._sharding import Sharding
 from ._snapshots import Snapshots, say
 from ._tracking import _Opaque
 
 _ADDRESS = "DDPRUN_SNAPSHOT_SOCKET"
+
+# Gives a trainer's state. It is handed the model's, so that both can refer to the same tensors.
+Collect = Callable[[dict[str, Any]], dict[str, Any]]
 
 _has_trained = False
 _say_once = functools.cache(say)
@@ -28,6 +34,16 @@ _say_once = functools.cache(say)
 
 class Unsupported(Exception):
     """A training that could not be resumed rightly, and why."""
+
+
+class Training(NamedTuple):
+    kind: str
+    model: Any
+    world_size: int
+    ranks_per_batch: int
+    may_be_sharded: bool
+    callbacks: list[Any]
+    about: dict[str, Any]  # its data, output folder and settings, for _identity
 
 
 @contextlib.contextmanager
@@ -44,6 +60,7 @@ def saving(adapter_name: str, trainer: Any, module: ModuleType) -> Iterator[None
                 _say_once("only a script's first training gets snapshots; later ones start anew")
             elif _ADDRESS in os.environ and not _callers.uses_state():
                 _has_trained = True
+                run.loop_variables = _callers.loop_variables()
                 adapter.Adapter(run, trainer, module)
         if run.has_given_up:
             run.patches.close()
@@ -71,11 +88,14 @@ class Run:
         self.patches = Patches()
         self.has_given_up = False
         self.is_resized = self.is_new_rank = False
+        self._sharding: Sharding | None = None
+        self.loop_variables: dict[str, Any] | None = None
         self._library = library
         self._snapshots: Snapshots | None = None
         self._step = 0
         self._own: dict[str, Any] = {}  # of the snapshot to resume from
         self._buckets: BucketOrder | None = None
+        self._attributes: Attributes | None = None
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -122,11 +142,14 @@ class Run:
     def leave_to(self, setting: str) -> None:
         say(f"the script's own {setting} wins, so snapshots are neither used nor taken")
 
-    def begin(self, kind: str, model: Any, world_size: int) -> dict[str, Any] | None:
+    def begin(self, describe: Callable[[], Training]) -> dict[str, Any] | None:
         """Connects to the agent. Returns the adapter's part of the snapshot, if there is one."""
-        self._kind, self._model, self._callers = kind, model, _callers.Callers()
         with self.guard():
-            _check(model, world_size)
+            self._training = training = describe()
+            self._model, self._callers = training.model, _callers.Callers()
+            self._sharding = sharding = Sharding(training.model, training.ranks_per_batch)
+            _check(training, sharding)
+            self._marks = _identity.marks_of(training.model, training.about, self.loop_variables)
             try:
                 self._snapshots = Snapshots(os.environ[_ADDRESS])
             except RuntimeError as error:
@@ -138,27 +161,59 @@ class Run:
         if not snapshots or snapshots.step is None:
             return None
         self._step = snapshots.step
-        self.is_resized = snapshots.earlier_world_size != snapshots.world_size
-        self.is_new_rank = snapshots.rank >= snapshots.earlier_world_size
-        live = model.state_dict()
+        is_new_rank = snapshots.rank >= snapshots.earlier_world_size
+        live = self._model.state_dict()
+        # The model must stay as it is, until the snapshot is known to be this training's.
         stored: dict[str, Any] = snapshots.restore({"model": live})
         with self.restoring():
             own = stored.get("ddprun", {})
-            if (theirs := own.get("trainer", "ddprun.State")) != kind:
-                raise Misfit(f"{theirs} wrote it, and not {kind}")
-            if line := self._callers.bypassed(own["run"].value["calls"]):
-                self._give_up(f"it is not resumed either, as the snapshot is that of `{line}`")
+            if (theirs := own.get("trainer", "ddprun.State")) != training.kind:
+                raise Misfit(f"{theirs} wrote it, and not {training.kind}")
+            run = own["run"].value
+            why = None if is_new_rank else self._why_another(run)
+            if not _do_all_agree(why is None):
+                why = why or "the snapshot is of another training on some ranks"
+                say(f"warning: this training starts from its beginning after all: {why}")
                 return None
-            check_model("model", model, live, stored["model"])
-            self._own = own["run"].value
+            self.is_resized = snapshots.earlier_world_size != snapshots.world_size
+            self.is_new_rank, self._own = is_new_rank, run
+            check_model("model", self._model, live, stored["model"])
+            if lacking := live.keys() - stored["model"].keys():
+                raise Misfit(f"it is of another model, and lacks model.{min(lacking)}")
+            shared = run.get("ranks_per_batch", 1)
+            sharding.check(live, stored["model"], shared, self.is_resized)
             return stored | {"ddprun": own["adapter"].value}
+
+    def _why_another(self, run: dict[str, Any]) -> str | None:
+        if line := self._callers.bypassed(run["calls"]):
+            return f"the snapshot is that of `{line}`"
+        is_in_loop = self.loop_variables is not None
+        if names := _identity.differences(self._marks, run.get("marks", {}), is_in_loop):
+            place = "in this loop " if is_in_loop else ""
+            return f"the snapshot is of a training {place}that differs in: {', '.join(names)}"
+        return None
+
+    def load_weights(self, stored: dict[str, Any]) -> None:
+        """`begin` has compared the names. A model may leave frozen weights out of its state."""
+        self._model.load_state_dict(stored["model"], strict=False)
 
     def watch(self, wrapped: Any) -> None:
         """Call it before the first step, with the model as the trainer runs it."""
         self._wrapped = wrapped
         with self.guard():
-            if self._snapshots and not self._buckets:
-                self._buckets = BucketOrder([self._model], self._own.get("order"))
+            if self._snapshots and self._sharding and not self._buckets:
+                replicated = [] if self._sharding.is_used else [self._model]
+                self._buckets = BucketOrder(replicated, self._own.get("order"))
+                self._follow_attributes()
+
+    def _follow_attributes(self) -> Attributes:
+        if self._attributes is None:
+            owners = dict(self._model.named_modules())
+            for each in self._training.callbacks:
+                name = f"{type(each).__name__} "
+                owners[f"{name}{sum(other.startswith(name) for other in owners)}"] = each
+            self._attributes = Attributes(owners)
+        return self._attributes
 
     def check_optimizers(self, optimizers: Iterable[Any]) -> None:
         if (ours := _kinds_of(optimizers)) != self._own["optimizers"]:
@@ -167,13 +222,18 @@ class Run:
     def finish_restoring(self, stored: dict[str, Any], wrapped: Any) -> None:
         """Call it last, so that nothing else draws random numbers before the next step."""
         # DDP has since given every rank the buffers of rank 0.
-        self._model.load_state_dict(stored["model"])
+        self.load_weights(stored)
+        self._follow_attributes().load(self._own.get("attributes", {}))
+        # Lightning's adapter kept them in earlier snapshots.
+        if (frozen := self._own.get("frozen", stored["ddprun"].get("frozen"))) is not None:
+            for name, each in self._model.named_parameters():
+                each.requires_grad_(name not in frozen)
         if self._own["syncs_buffers"] is not None and (ddp := _ddp_in(wrapped)) is not None:
             ddp.require_forward_param_sync = self._own["syncs_buffers"]
         if not self.is_new_rank:
             _generators.restore(self._own["generators"])
 
-    def commit(self, optimizers: Iterable[Any], collect: Callable[[], dict[str, Any]]) -> None:
+    def commit(self, optimizers: Iterable[Any], collect: Collect) -> None:
         """Ends a step. What `collect` gives under "ddprun" stays out of users' sight on disk."""
 
         def lay_out() -> Layout | None:
@@ -186,39 +246,53 @@ class Run:
                 # The script's hooks may have drawn numbers.
                 _generators.restore(generators)
 
-        if self._snapshots and self._buckets:
+        # Also where this rank alone has given up.
+        if self._sharding:
+            self._sharding.reshard()
+        if self._snapshots and self._buckets and self._attributes:
             self._step += 1
             self._buckets.settle()
             self._snapshots.commit(self._step, lay_out)
 
-    def _lay_out(
-        self, optimizers: list[Any], collect: Callable[[], dict[str, Any]], generators: bytes
-    ) -> Layout:
-        assert self._buckets
+    def _lay_out(self, optimizers: list[Any], collect: Collect, generators: bytes) -> Layout:
+        assert self._buckets and self._attributes
         with _ban_on_collectives():
-            tree = collect()
+            weights = self._model.state_dict()
+            tree = collect(weights)
+        parameters = self._model.named_parameters()
         run = {
             "calls": self._callers.calls,
+            "marks": self._marks,
+            "ranks_per_batch": self._training.ranks_per_batch,
+            "attributes": self._attributes.save(),
+            "frozen": {name for name, each in parameters if not each.requires_grad},
             "generators": generators,
             "optimizers": _kinds_of(optimizers),
             "order": self._buckets.order,
             "syncs_buffers": getattr(_ddp_in(self._wrapped), "require_forward_param_sync", None),
         }
-        own = {"trainer": self._kind, "run": _Opaque(run), "adapter": _Opaque(tree["ddprun"])}
-        tree |= {"model": self._model.state_dict(), "ddprun": own}
-        return Layout(tree, [self._model], optimizers)
+        kind = self._training.kind
+        own = {"trainer": kind, "run": _Opaque(run), "adapter": _Opaque(tree["ddprun"])}
+        # The model comes first, since shards are restored on the mesh of the first like them.
+        tree = {"model": weights} | tree | {"ddprun": own}
+        return Layout(tree, [self._model], [getattr(each, "optim", each) for each in optimizers])
 
 
-def _check(model: Any, world_size: int) -> None:
-    if world_size != (ranks := int(os.environ["WORLD_SIZE"])):
-        raise Unsupported(f"it runs on {world_size} of the job's {ranks} ranks")
-    if any(map(is_sharded, model.parameters())):
-        raise Unsupported("its model is sharded")
+def _check(training: Training, sharding: Sharding) -> None:
+    if training.world_size != (ranks := int(os.environ["WORLD_SIZE"])):
+        raise Unsupported(f"it runs on {training.world_size} of the job's {ranks} ranks")
+    if sharding.is_used and not training.may_be_sharded:
+        raise Unsupported("its model is sharded in a way that the trainer does not know of")
 
 
 def _kinds_of(optimizers: Iterable[Any]) -> str:
     """An optimiser would take another's state without a word."""
-    return ", ".join(type(getattr(each, "optimizer", each)).__name__ for each in optimizers)
+    return ", ".join(_kind_of(getattr(each, "optimizer", each)) for each in optimizers)
+
+
+def _kind_of(optimizer: Any) -> str:
+    name = type(optimizer).__name__
+    return f"{name} of {_kind_of(optimizer.optim)}" if name == "ZeroRedundancyOptimizer" else name
 
 
 def _ddp_in(wrapped: Any) -> Any:

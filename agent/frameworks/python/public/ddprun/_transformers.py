@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from . import _loaders
+from . import _identity, _loaders
 from ._snapshots import say
 from ._trainer_data import Data, StandIn, has_lasting_processes
-from ._trainers import Run, Unsupported
+from ._trainers import Run, Training, Unsupported
 
 Method = Callable[..., Any]
 
@@ -39,6 +40,8 @@ _PROGRESS = (
     "best_global_step",
     "best_model_checkpoint",
 )
+# Arguments that differ between the attempts of one training.
+_OF_ATTEMPT = ("distributed_state", "local_rank", "logging_dir", "parallelism_config", "run_name")
 # The private methods that are wrapped, with the parameters that are used.
 _PARAMETERS = {
     "_init_training_state": {"num_update_steps_per_epoch", "resume_from_checkpoint", "trial"},
@@ -72,6 +75,28 @@ def _check(trainer: Any, trial: Any) -> None:
         raise Unsupported("ddprun cannot restore a quantised model")
     if "layerwise" in str(trainer.args.optim).lower():
         raise Unsupported("a layerwise optimiser does not give its state")
+    plan = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    sizes = [getattr(plan, name, None) or 1 for name in ("pp_size", "ep_size")]
+    if max(*sizes, trainer.get_tp_size(), trainer.get_cp_size(), trainer.get_sp_size()) > 1:
+        raise Unsupported("ddprun can restore only data parallelism under the Trainer")
+
+
+def _describe(trainer: Any) -> Training:
+    args = trainer.args
+    settings = {name: each for name, each in vars(args).items() if name not in _OF_ATTEMPT}
+    return Training(
+        kind="Trainer",
+        model=trainer.model,
+        world_size=args.world_size,
+        ranks_per_batch=1,
+        may_be_sharded=getattr(trainer, "is_distributed_loading_by_transformers", False),
+        callbacks=trainer.callback_handler.callbacks,
+        about={
+            _identity.DATA: (trainer.train_dataset, trainer.eval_dataset),
+            _identity.FOLDER: args.output_dir,
+            "settings": {name: each for name, each in settings.items() if name[0] != "_"},
+        },
+    )
 
 
 class _Unindexed:
@@ -140,18 +165,21 @@ class Adapter:
             _check(trainer, given["trial"])
             self._steps_per_epoch = given["num_update_steps_per_epoch"]
         if not run.has_given_up:
-            self._stored = run.begin("Trainer", trainer.model, trainer.args.world_size)
+            self._stored = run.begin(lambda: _describe(trainer))
         if not self._stored:
             return start
         # Callbacks and eval_on_start see these before the epoch begins.
         with run.restoring():
-            trainer.model.load_state_dict(self._stored["model"])
+            run.load_weights(self._stored)
             self._load_progress(self._stored["ddprun"])
             return self._stored["ddprun"]["epoch"], 0
 
     def _load_progress(self, own: dict[str, Any]) -> None:
-        progress = own["progress"]
-        vars(self._trainer.state).update(progress, log_history=list(progress["log_history"]))
+        progress, state = own["progress"], self._trainer.state
+        vars(state).update(progress, log_history=list(progress["log_history"]))
+        # A better one may have replaced it after the snapshot.
+        if state.best_model_checkpoint and not os.path.isdir(state.best_model_checkpoint):
+            state.best_model_checkpoint = None
         self._earlier_seconds = own["seconds"]
 
     def _run_epoch(self, proceed: Method, given: dict[str, Any]) -> Any:
@@ -265,7 +293,7 @@ class Adapter:
     def _end_step(self, original: Method, *arguments: Any, **options: Any) -> Any:
         """The Trainer calls it after each step, and again at an epoch's end."""
         result, trainer = original(*arguments, **options), self._trainer
-        if self._run.is_saving and trainer.state.global_step != self._last_step:
+        if trainer.state.global_step != self._last_step:
             self._last_step = trainer.state.global_step
             self._batches += trainer.args.gradient_accumulation_steps
             self._run.commit([trainer.optimizer], self._collect)
@@ -279,7 +307,7 @@ class Adapter:
                 found[name, sum(other == name for other, _ in found)] = each
         return found
 
-    def _collect(self) -> dict[str, Any]:
+    def _collect(self, _: dict[str, Any]) -> dict[str, Any]:
         trainer, state, control = self._trainer, self._trainer.state, self._trainer.control
         callbacks = self._stateful_callbacks().items()
         evaluators = getattr(trainer, "_eval_dataloaders", {}).items()
