@@ -116,7 +116,12 @@ OF_TRAINER = {
         "--with fsdp --set gradient_accumulation_steps=2 eval_strategy='steps' eval_steps=2",
     ),
     "stream": (2, [2, 5], "--with stream --set max_steps=7"),
-    "max_steps": (1, [3, 25], "--with no-processes freezing --set max_steps=25 eval_on_start=True"),
+    "max_steps": (
+        1,
+        [3, 25],
+        "--with no-processes freezing "
+        "--set max_steps=25 eval_on_start=True ddp_find_unused_parameters=True",
+    ),
     "early stopping": (1, [42, 63], "--with no-processes early-stopping --set num_train_epochs=9"),
 }
 
@@ -338,6 +343,22 @@ with ThreadPoolExecutor(1) as pool:
     pool.map(one, ["a library's loop"] * 3, (0, 1, 0))
 print(json.dumps(seen))
 """
+
+EDITS = """import pathlib
+from ddprun import _callers
+
+path = pathlib.Path(__file__)
+text = path.read_text()
+for now in (text, "def new():\\n    pass\\n" + text, "def ("):
+    path.write_text(now)
+    _callers.linecache.clearcache()
+    print(_callers.is_edited(), len(_callers.Callers().calls))
+"""
+
+
+def test_a_script_that_is_edited_while_it_runs_is_not_known_by_its_new_lines(ddprun):
+    node = ddprun.run(ddprun.script("edits.py", EDITS))
+    assert node.stdout.splitlines() == ["False 1", "True 0", "True 0"]
 
 
 def test_the_turns_of_any_loop_are_told_apart(ddprun):

@@ -10,9 +10,10 @@ import os
 import re
 import sys
 import sysconfig
+import time
 import traceback
 import warnings
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from ._state import State
@@ -54,6 +55,37 @@ def _script_frames() -> list[traceback.FrameSummary]:
     return [each for each in traceback.extract_stack() if _is_scripts(each.filename)]
 
 
+def _parse(path: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse("".join(linecache.getlines(path)))
+
+
+def _holds(outer: CodeType, code: CodeType) -> bool:
+    inner = (each for each in outer.co_consts if isinstance(each, CodeType))
+    return outer == code or any(_holds(each, code) for each in inner)
+
+
+def _start_time() -> float:
+    with open("/proc/self/stat", "rb") as file:
+        ticks = int(file.read().rpartition(b")")[2].split()[19])
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+
+
+def is_edited() -> bool:
+    """Whether the source is no longer that of the running code, and so tells nothing."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        path = frame.f_code.co_filename
+        # By the time too, since import hooks rewrite code.
+        if _is_scripts(path) and os.path.exists(path) and os.path.getmtime(path) > _start_time():
+            try:
+                if not _holds(compile(_parse(path), path, "exec", dont_inherit=True), frame.f_code):
+                    return True
+            except SyntaxError:
+                return True
+    return False
+
+
 def _names_in(node: ast.AST) -> list[ast.Name]:
     return [each for each in ast.walk(node) if isinstance(each, ast.Name)]
 
@@ -76,16 +108,10 @@ def _variables_of(node: ast.AST, line: int, values: dict[str, Any]) -> list[ast.
 
 
 def _loops_in(frame: FrameType) -> dict[str, Any] | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    except SyntaxError:  # It has been edited meanwhile, and may have had a loop.
-        return {}
     line, values = frame.f_lineno, frame.f_globals | dict(frame.f_locals)
     loops = [
         names
-        for node in ast.walk(tree)
+        for node in ast.walk(_parse(frame.f_code.co_filename))
         if isinstance(node, (ast.stmt, ast.expr))
         and node.lineno <= line <= (node.end_lineno or 0)
         and (names := _variables_of(node, line, values)) is not None
@@ -122,7 +148,7 @@ class Callers:
     def __init__(self) -> None:
         self._files: list[list[str]] = []
         self.calls: list[Call] = []
-        for frame in _script_frames():
+        for frame in () if is_edited() else _script_frames():
             lines = _lines_of(frame.filename)
             if above := lines[: frame.lineno]:
                 self._files.append(lines)

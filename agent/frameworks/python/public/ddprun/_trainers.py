@@ -60,7 +60,7 @@ def saving(adapter_name: str, trainer: Any, module: ModuleType) -> Iterator[None
                 _say_once("only a script's first training gets snapshots; later ones start anew")
             elif _ADDRESS in os.environ and not _callers.uses_state():
                 _has_trained = True
-                run.loop_variables = _callers.loop_variables()
+                run.look_for_loops()
                 adapter.Adapter(run, trainer, module)
         if run.has_given_up:
             run.patches.close()
@@ -89,7 +89,8 @@ class Run:
         self.has_given_up = False
         self.is_resized = self.is_new_rank = False
         self._sharding: Sharding | None = None
-        self.loop_variables: dict[str, Any] | None = None
+        self._loop_variables: dict[str, Any] | None = None
+        self._is_edited = False
         self._library = library
         self._snapshots: Snapshots | None = None
         self._step = 0
@@ -139,6 +140,11 @@ class Run:
     def is_saving(self) -> bool:
         return self._snapshots is not None
 
+    def look_for_loops(self) -> None:
+        """Call it outside the trainer, whose own loops do not count."""
+        self._is_edited = _callers.is_edited()
+        self._loop_variables = None if self._is_edited else _callers.loop_variables()
+
     def leave_to(self, setting: str) -> None:
         say(f"the script's own {setting} wins, so snapshots are neither used nor taken")
 
@@ -149,7 +155,7 @@ class Run:
             self._model, self._callers = training.model, _callers.Callers()
             self._sharding = sharding = Sharding(training.model, training.ranks_per_batch)
             _check(training, sharding)
-            self._marks = _identity.marks_of(training.model, training.about, self.loop_variables)
+            self._marks = _identity.marks_of(training.model, training.about, self._loop_variables)
             try:
                 self._snapshots = Snapshots(os.environ[_ADDRESS])
             except RuntimeError as error:
@@ -187,7 +193,9 @@ class Run:
     def _why_another(self, run: dict[str, Any]) -> str | None:
         if line := self._callers.bypassed(run["calls"]):
             return f"the snapshot is that of `{line}`"
-        is_in_loop = self.loop_variables is not None
+        if self._is_edited and run.get("may_be_in_loop"):
+            return "the script was edited after it began, so its trainings cannot be told apart"
+        is_in_loop = self._loop_variables is not None
         if names := _identity.differences(self._marks, run.get("marks", {}), is_in_loop):
             place = "in this loop " if is_in_loop else ""
             return f"the snapshot is of a training {place}that differs in: {', '.join(names)}"
@@ -263,6 +271,7 @@ class Run:
         run = {
             "calls": self._callers.calls,
             "marks": self._marks,
+            "may_be_in_loop": self._is_edited or self._loop_variables is not None,
             "ranks_per_batch": self._training.ranks_per_batch,
             "attributes": self._attributes.save(),
             "frozen": {name for name, each in parameters if not each.requires_grad},
