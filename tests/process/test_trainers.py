@@ -295,11 +295,18 @@ def test_snapshots_belong_to_the_first_training(ddprun, library, first):
     assert skipping.stderr.count("beginning after all: the snapshot is that of `") == 1
 
 
-@pytest.mark.parametrize("library", [LIGHTNING, pytest.param(TRAINER, marks=full)])
-def test_a_fold_never_takes_the_snapshot_of_another(ddprun, library):
+@pytest.mark.parametrize(
+    ("library", "steps", "beginnings"),
+    [
+        (LIGHTNING, [4], [0, 0, 0]),
+        pytest.param(LIGHTNING, [4, 7], [0, 0, 3, 0], marks=full),
+        pytest.param(TRAINER, [4, 7], [0, 0, 3, 0], marks=full),
+    ],
+)
+def test_a_fold_never_takes_the_snapshot_of_another(ddprun, library, steps, beginnings):
     """Under Lightning the folds are alike in all but the loop's variable."""
-    node = killed(ddprun, f"{library} --with folds no-processes --set max_steps=6", [4, 7])
-    assert began(node) == [0, 0, 3, 0]
+    node = killed(ddprun, f"{library} --with folds no-processes --set max_steps=6", steps)
+    assert began(node) == beginnings
     (warning,) = warnings(node)
     more = "" if library == LIGHTNING else ", output folder, settings"
     assert warning.endswith(f"of a training in this loop that differs in: `fold`{more}")
