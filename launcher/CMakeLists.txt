@@ -1,4 +1,6 @@
 add_library(ddprun_launcher STATIC
+  backends/allocation_plan.cpp
+  backends/call_back.cpp
   backends/daemon_plan.cpp
   backends/daemon_transport.cpp
   backends/fan_out.cpp
@@ -90,9 +92,14 @@ add_library(ddprun_launcher STATIC
   servers/metrics_server.cpp
   servers/rendezvous.cpp
   servers/server_host.cpp
+  sites/flux.cpp
+  sites/grid_engine.cpp
   sites/kubernetes.cpp
+  sites/pbs.cpp
+  sites/sagemaker.cpp
   sites/site.cpp
   sites/sites.cpp
+  sites/skypilot.cpp
   sites/slurm/slurm.cpp
   sites/slurm/slurm_processes.cpp
   sites/slurm/slurm_queries.cpp

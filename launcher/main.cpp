@@ -8,6 +8,7 @@
 
 #include "agent/accelerators/vendor.hpp"
 #include "agent/process/init.hpp"
+#include "launcher/backends/call_back.hpp"
 #include "launcher/backends/node_main.hpp"
 #include "launcher/backends/srun_link.hpp"
 #include "launcher/check/participant.hpp"
@@ -74,6 +75,7 @@ int launch(const std::vector<std::string>& words) {
   // These are for ddprun's own use.
   const std::string first = words.empty() ? "" : words.front();
   if (first == node_word) return run_as_node();
+  if (first == call_back_word) return run_call_back({words.begin() + 1, words.end()});
   if (first == build_id_word) return print(build_id() + "\n");
   if (first == "--job-ids") return print_job_ids();
   if (first == job_word && words.size() == 3) return run_as_job(words[1], words[2]);

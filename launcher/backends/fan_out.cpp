@@ -92,7 +92,7 @@ class Launcher {
       console_.lose_patience(timing::blocked_output);
       if (!give_up_output_.is_set())
         give_up_output_.after(timing::blocked_output, [this] { give_up_output(); });
-      carry_out(controller_.on_stop(signal));
+      carry_out(controller_.on_stop(signal == plan_.last_signal ? SIGTERM : signal));
     } else if (signal == SIGWINCH) {
       for (const auto& transport : transports_) {
         if (transport) transport->send(own_display());

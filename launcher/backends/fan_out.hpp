@@ -23,6 +23,7 @@ struct FanOut {
   launcher_link::Order order;
   std::vector<Daemon> daemons;        // through which the job can be inspected
   std::optional<JobHistory> heading;  // of its history, if this machine keeps one
+  int last_signal = 0;                // the site's way to say SIGTERM
   bool may_try_again = false;         // if another job takes the GPUs first
   std::vector<std::string> notes;     // printed at start-up
 };

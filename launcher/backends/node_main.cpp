@@ -27,6 +27,7 @@
 #include "launcher/plan/run_plan.hpp"
 #include "launcher/remote/synced_folder.hpp"
 #include "launcher/render/report_file.hpp"
+#include "launcher/sites/sites.hpp"
 #include "launcher/system/account.hpp"
 #include "rendezvous/analysis/causes.hpp"
 #include "rendezvous/base/descriptors.hpp"
@@ -135,6 +136,10 @@ RunPlan plan_order(const launcher_link::Order& order, Installation installation)
   const bool names_port = spec.master_port.is_given();
   spec.master_address.set_default({"127.0.0.1", "the launcher"});
   loosen_node_ranks(spec);
+  spec.shares_threads = is_pbs_thread_count(environment_variable) &&
+                        std::ranges::none_of(order.environment, [](const Bytes& entry) {
+                          return entry.text.starts_with("OMP_NUM_THREADS=");
+                        });
 
   RunPlan plan = plan_run(spec, installation, environment_variable);
   AgentConfig& config = plan.agent;

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "agent/process/tool.hpp"
+#include "launcher/backends/allocation_plan.hpp"
 #include "launcher/backends/daemon_plan.hpp"
 #include "launcher/backends/fan_out_plan.hpp"
 #include "launcher/backends/forwarded_variables.hpp"
@@ -68,8 +69,32 @@ std::vector<std::string> describe_nodes(const FanOut& plan) {
 }
 
 std::optional<int> fan_out(const JobSpec& spec, const FanOut& plan) {
-  return spec.dry_run ? print(dry_run_of_hosts(spec, plan.run, describe_nodes(plan)))
-                      : run_fan_out(plan);
+  if (!spec.dry_run) return run_fan_out(plan);
+  const std::string source =
+      spec.names_hosts() ? (spec.hosts ? spec.hosts : spec.hostfile).setting().source : "daemons";
+  return print(dry_run_of_hosts(spec, plan.run, describe_nodes(plan), source));
+}
+
+// Nothing if the job is this node alone.
+std::optional<int> run_on_allocation(JobSpec& spec, const Site& site,
+                                     const Installation& installation) {
+  Allocation allocation = site.allocation();
+  if (!allocation.warning.empty()) spec.notes.push_back(allocation.warning);
+  if (allocation.nodes.empty() || !take_from_allocation(spec, allocation)) return std::nullopt;
+  FanOut plan = plan_allocation(spec, allocation, installation);
+  plan.last_signal = site.last_signal;
+  if (!spec.dry_run) return run_fan_out(plan).value_or(exit_code::infrastructure);
+  std::vector<std::string> nodes;
+  nodes.reserve(allocation.nodes.size());
+  for (const Allocation::Node& node : allocation.nodes)
+    nodes.push_back(node.host + (node.tool.empty() ? "" : ", by " + shell_words(node.tool)));
+  return print(dry_run_of_hosts(spec, plan.run, nodes, allocation.source));
+}
+
+void take_place(JobSpec& spec, const Site& site) {
+  for (const std::string& entry : take_sites_place(spec, site)) {
+    if (!environment_variable(entry.substr(0, entry.find('=')).c_str())) apply_variables({entry});
+  }
 }
 
 int run_through_daemons(const JobSpec& spec, const SiteConfig& config,
@@ -89,6 +114,22 @@ int run_through_daemons(const JobSpec& spec, const SiteConfig& config,
     cause.evidence = shortage.reasons;
     return give_verdict(plan_run(spec, installation, environment_variable), {.causes = {cause}});
   }
+}
+
+// This process is one node, unless the config has daemons to start them all.
+int run_as_one_node(JobSpec& spec, const std::optional<SlurmJob>& slurm,
+                    const Installation& installation) {
+  // A job of one node has no use for the config, and should not fail for it.
+  const bool may_use_config =
+      spec.nodes->max > 1 && !spec.standalone && (!slurm || spec.names_endpoint());
+  if (may_use_config || spec.config.is_from_flag()) {
+    const SiteConfig config = load_config(spec);
+    if (may_use_config && !config.daemons.empty() && !spec.names_endpoint() && !spec.node_rank) {
+      return run_through_daemons(spec, config, installation, false);
+    }
+    if (may_use_config) meet_at_sites_server(spec, config);
+  }
+  return run_here(spec, slurm, installation);
 }
 
 // From here on a check is a job like any other.
@@ -161,18 +202,11 @@ int run_command(CommandLine line, const std::vector<std::string>& words,
   if (srun_options || (slurm && needs_srun(spec, *slurm) && !can_do_without_srun(spec, *slurm))) {
     return run_through_srun(spec, words, srun_options, slurm, installation);
   }
-  if (site) take_sites_place(spec, *site);
-  // A job of one node has no use for the config, and should not fail for it.
-  const bool may_use_config =
-      spec.nodes->max > 1 && !spec.standalone && (!slurm || spec.names_endpoint());
-  if (may_use_config || spec.config.is_from_flag()) {
-    const SiteConfig config = load_config(spec);
-    if (may_use_config && !config.daemons.empty() && !spec.names_endpoint() && !spec.node_rank) {
-      return run_through_daemons(spec, config, installation, false);
-    }
-    if (may_use_config) meet_at_sites_server(spec, config);
+  if (site && may_start_allocation(spec, *site)) {
+    if (const std::optional<int> code = run_on_allocation(spec, *site, installation)) return *code;
   }
-  return run_here(spec, slurm, installation);
+  if (site) take_place(spec, *site);
+  return run_as_one_node(spec, slurm, installation);
 }
 
 }  // namespace ddprun

@@ -11,6 +11,7 @@
 #include "launcher/options/config_file.hpp"
 #include "launcher/options/key_file.hpp"
 #include "launcher/plan/rendezvous_plan.hpp"
+#include "launcher/plan/site_plan.hpp"
 #include "launcher/plan/slurm_plan.hpp"
 #include "launcher/render/dry_run.hpp"
 #include "launcher/render/report_file.hpp"
@@ -44,6 +45,7 @@ Epilogue plan_epilogue(const RunPlan& plan, const std::optional<UnderSlurm>& slu
     };
     return epilogue;
   }
+  advise_on_meeting(plan, epilogue.verdict);
   epilogue.files = report_files(plan);
   epilogue.text = verdict_text;
   if (!slurm) return epilogue;

@@ -125,7 +125,10 @@ struct JobSpec : ClusterOptions {
   TextOption site;
   LazyOption<read_number<protocol::max_nodes>> wished_rank;  // granted unless another node has it
   bool is_key_private = false;                               // even if its mode lets everyone read
+  bool is_replaced = false;                                  // these two are as in AgentConfig
+  bool shares_threads = false;
   std::optional<StatusFile> status_file;
+  std::string meeting_advice;
   std::vector<std::string> notes;  // printed at start-up
 
   // These change nothing, but a wrong value or a plug-in should not pass in silence.

@@ -175,9 +175,12 @@ void label_merged_output(OutputOptions& output) {
 RunPlan plan_run(const JobSpec& spec, const Installation& installation,
                  const ReadVariable& read_variable) {
   RunPlan plan{.torch_error_file = read_variable("TORCHELASTIC_ERROR_FILE").value_or(""),
-               .status_file = spec.status_file};
+               .status_file = spec.status_file,
+               .meeting_advice = spec.meeting_advice};
   AgentConfig& config = plan.agent;
   config.notes = spec.notes;
+  config.is_replaced = spec.is_replaced;
+  config.shares_threads = spec.shares_threads;
   config.host = net::host_name();
   plan.endpoint_source = plan_rendezvous(spec, config);
   if (spec.key_file && config.nodes.max > 1)

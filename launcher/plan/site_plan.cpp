@@ -1,8 +1,13 @@
 #include "launcher/plan/site_plan.hpp"
 
+#include <algorithm>
+
 #include <fmt/core.h>
 
 #include "launcher/options/values.hpp"
+#include "launcher/sites/slurm/slurm.hpp"
+#include "rendezvous/base/formatting.hpp"
+#include "rendezvous/base/text.hpp"
 
 namespace ddprun {
 namespace {
@@ -11,11 +16,17 @@ bool is_alone(const JobSpec& spec) {
   return spec.standalone || (spec.nodes && spec.nodes->max == 1);
 }
 
+// As in --rdzv-endpoint localhost:0, which is how torchrun's users ask for one node.
+bool meets_on_loopback(const JobSpec& spec) {
+  if (spec.endpoint) return (*spec.endpoint).is_loopback();
+  return spec.master_address && net::Endpoint{*spec.master_address}.is_loopback();
+}
+
 // Nodes that meet at the user's endpoint may come from several of the site's jobs, so the site's
 // rank is only a wish there.
 void meet_at_users_endpoint(JobSpec& spec, const SitePlace& place) {
   if (place.nodes) spec.nodes.set_default(*place.nodes);
-  if (!spec.node_rank && spec.nodes->max > 1) spec.wished_rank.set(place.rank);
+  if (place.rank && !spec.node_rank && spec.nodes->max > 1) spec.wished_rank.set(*place.rank);
 }
 
 void meet_at_first_host(JobSpec& spec, const SitePlace& place) {
@@ -26,12 +37,17 @@ void meet_at_first_host(JobSpec& spec, const SitePlace& place) {
                                  spec.nodes.setting().source, spec.nodes.setting().value,
                                  place.nodes->source, place.nodes->value));
   }
-  spec.node_rank.set_default(place.rank);
+  if (place.rank) spec.node_rank.set_default(*place.rank);
   spec.master_address.set(place.first_host());
-  spec.master_port.set_default({"29500", spec.master_address.setting().source});
   spec.job_id.set_default(place.job_id);
+  const int port = place.shares_hosts ? derive_ports({.id = *spec.job_id}, {}).front() : 29500;
+  spec.master_port.set_default({std::to_string(port), spec.master_address.setting().source});
   // Ranks may then change at a restart, and nodes beyond the size are spares.
-  if (spec.survives_losses()) spec.backend.set_default({"c10d", "a job that may restart"});
+  if (!spec.survives_losses()) return;
+  spec.backend.set_default({"c10d", "a job that may restart"});
+  // The first node's name need not lead to it yet.
+  if (spec.node_rank && *spec.node_rank == 0)
+    spec.rendezvous_conf.set_default({"is_host=1", spec.node_rank.setting().source});
 }
 
 void choose_sites_key(JobSpec& spec, const Site& site) {
@@ -50,15 +66,42 @@ void choose_sites_key(JobSpec& spec, const Site& site) {
 void adopt_site(JobSpec& spec, const Site& site) {
   spec.site.set(site.name);
   spec.status_file = site.status_file;
+  spec.meeting_advice = site.meeting_advice;
+  spec.shares_threads =
+      site.sets_nodes_threads && std::ranges::none_of(spec.variables, [](const std::string& entry) {
+        return entry.substr(0, entry.find('=')) == "OMP_NUM_THREADS";
+      });
   if (site.shutdown_timeout) spec.shutdown_timeout.set_default(*site.shutdown_timeout);
+  if (site.last_signal != 0) {
+    spec.stop_signals.set_default(
+        {AgentConfig().stop_signal_names + "," + signal_name(site.last_signal), site.name.source});
+  }
 }
 
-void take_sites_place(JobSpec& spec, const Site& site) {
-  if (is_alone(spec)) return;
+std::vector<std::string> take_sites_place(JobSpec& spec, const Site& site) {
+  if (is_alone(spec) || meets_on_loopback(spec)) return {};
+  spec.is_replaced = site.replaces_nodes;
   const bool is_placed = spec.nodes && spec.node_rank && spec.names_endpoint();
-  if (site.place && !is_placed)
-    (spec.names_endpoint() ? meet_at_users_endpoint : meet_at_first_host)(spec, site.place());
+  std::vector<std::string> variables;
+  if (site.place && !is_placed) {
+    const SitePlace place = site.place();
+    (spec.names_endpoint() ? meet_at_users_endpoint : meet_at_first_host)(spec, place);
+    if (spec.nodes->max > 1) variables = place.variables;
+  }
   if (spec.nodes->max > 1) choose_sites_key(spec, site);
+  return variables;
+}
+
+bool may_start_allocation(const JobSpec& spec, const Site& site) {
+  return site.allocation && !is_alone(spec) && !spec.names_endpoint() && !spec.node_rank;
+}
+
+void advise_on_meeting(const RunPlan& plan, Verdict& verdict) {
+  if (plan.meeting_advice.empty() || verdict.succeeded() || verdict.nodes > 0) return;
+  Cause& cause = verdict.causes.front();
+  const std::string text = cause.headline + join(cause.evidence, "\n");
+  if (contains(text, "cannot resolve") || contains(text, "nodes joined within"))
+    cause.advice = plan.meeting_advice;
 }
 
 }  // namespace ddprun

@@ -11,6 +11,13 @@ namespace ddprun {
 void adopt_site(JobSpec& spec, const Site& site);
 
 // For a ddprun that is one node: the job's size, this node's rank, where they meet, and their key.
-void take_sites_place(JobSpec& spec, const Site& site);
+// Returns NAME=VALUE for the variables that the site has defaults for.
+std::vector<std::string> take_sites_place(JobSpec& spec, const Site& site);
+
+// Whether ddprun should start the other nodes of the site's allocation, if it has any.
+bool may_start_allocation(const JobSpec& spec, const Site& site);
+
+// Gives the site's advice in place of the general one, if the nodes never found each other.
+void advise_on_meeting(const RunPlan& plan, Verdict& verdict);
 
 }  // namespace ddprun

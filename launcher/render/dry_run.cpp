@@ -153,15 +153,13 @@ std::string shell_words(std::vector<std::string> words) {
 }
 
 std::string dry_run_of_hosts(const JobSpec& spec, const RunPlan& plan,
-                             const std::vector<std::string>& hosts) {
+                             const std::vector<std::string>& hosts, const std::string& source) {
   Table table;
   table.add("command", shell_words(spec.program), "PROGRAM");
   add_site(table, spec);
   table.add("nnodes", node_range_text(plan.agent.nodes), spec.nodes);
   for (std::size_t node = 0; node < hosts.size(); ++node)
-    table.add(fmt::format("node {}", node), hosts[node],
-              spec.names_hosts() ? (spec.hosts ? spec.hosts : spec.hostfile).setting().source
-                                 : "daemons");
+    table.add(fmt::format("node {}", node), hosts[node], source);
   table.add_the_rest(spec);
   return table.text();
 }

@@ -19,6 +19,6 @@ DryRun dry_run(const JobSpec& spec, const RunPlan& plan);
 
 // The same for a job on other hosts, without what only they can know. It contacts none of them.
 std::string dry_run_of_hosts(const JobSpec& spec, const RunPlan& plan,
-                             const std::vector<std::string>& hosts);
+                             const std::vector<std::string>& hosts, const std::string& source);
 
 }  // namespace ddprun

@@ -101,6 +101,10 @@ std::optional<Site> find_kubernetes(const Surroundings& here) {
   // Of a pod's 30 s, the rest is for killing the workers and giving the verdict.
   site.shutdown_timeout = {"20", "Kubernetes"};
   site.status_file = {.path = "/dev/termination-log", .most_bytes = 4096};
+  site.meeting_advice =
+      "check that every pod is running, and that a headless Service with publishNotReadyAddresses "
+      "selects them and is named as their subdomain";
+  site.replaces_nodes = true;
   return site;
 }
 

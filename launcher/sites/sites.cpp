@@ -5,6 +5,7 @@
 #include <array>
 #include <filesystem>
 
+#include "agent/process/tool.hpp"
 #include "launcher/options/user_file.hpp"
 #include "rendezvous/base/text.hpp"
 
@@ -12,7 +13,8 @@ namespace ddprun {
 namespace {
 
 // A site's variables are inherited by whatever runs inside it, so the inner ones come first.
-constexpr std::array site_finders{find_kubernetes};
+constexpr std::array site_finders{find_flux,     find_pbs,       find_grid_engine,
+                                  find_skypilot, find_sagemaker, find_kubernetes};
 
 std::optional<std::string> file_if_present(const Setting& path) {
   if (access(path.value.c_str(), F_OK) != 0) return std::nullopt;
@@ -27,10 +29,15 @@ std::vector<std::string> names_in_folder(const std::string& path) {
   return names;
 }
 
+std::optional<std::string> ask_tool(const std::vector<std::string>& words) {
+  return run_tool(words, Clock::now() + 30s);
+}
+
 }  // namespace
 
 std::optional<Site> find_site(const Surroundings& here) {
-  // A worker inherits the variables of a place that its own agent has taken.
+  // A worker inherits the variables of a place that its own agent has taken. Flux hides
+  // Slurm's variables from what it runs, so where they show, Slurm is the innermost.
   if (here.has("DDPRUN_ATTEMPT") || here.has("SLURM_JOB_ID")) return std::nullopt;
   for (const auto find : site_finders) {
     if (std::optional<Site> site = find(here)) return site;
@@ -39,7 +46,8 @@ std::optional<Site> find_site(const Surroundings& here) {
 }
 
 Surroundings own_surroundings() {
-  return {environment_variable, file_if_present, names_in_folder, net::host_name()};
+  return {environment_variable, file_if_present,         names_in_folder, ask_tool,
+          net::host_name(),     std::to_string(getuid())};
 }
 
 }  // namespace ddprun

@@ -1,5 +1,6 @@
 """Sites that run ddprun on every node, played by test hosts with their variables and files."""
 
+import json
 import secrets
 import signal
 
@@ -10,6 +11,7 @@ from harness.processes import UNTIL_GO, Job
 DOMAIN = "train.ml.svc.cluster.local"
 SAY_PLACE = ["sh", "-c", "echo place $RANK/$WORLD_SIZE $TORCHELASTIC_RUN_ID"]
 WAIT = ["sh", "-c", f"echo ready $RANK $$$$; {UNTIL_GO}"]
+FAIL_AT_LENGTH = "[ $RANK = 0 ] && exec sleep 600; seq -f %0400g 40 >&2; echo the end >&2; exit 7"
 
 
 class Pod:
@@ -81,10 +83,12 @@ def test_an_indexed_job_without_a_size_is_a_sweep(pods):
 def test_every_pod_of_a_leader_worker_set_leaves_the_verdict_in_its_log(pods):
     both = pods("lws-0", "lws-0-1")
     publish(both)
-    fail = "[ $RANK = 0 ] && exec sleep 600; seq -f %0400g 40 >&2; echo the end >&2; exit 7"
     group = {"LWS_GROUP_SIZE": 2, "LWS_LEADER_ADDRESS": f"lws-0.{DOMAIN}"}
     job = Job(
-        [pod.start("sh", "-c", fail, LWS_WORKER_INDEX=at, **group) for at, pod in enumerate(both)]
+        [
+            pod.start("sh", "-c", FAIL_AT_LENGTH, LWS_WORKER_INDEX=at, **group)
+            for at, pod in enumerate(both)
+        ]
     )
     job.agreed(7, rank=1, host="lws-0-1")
     for pod in both:
@@ -137,3 +141,65 @@ def test_a_replaced_pod_rejoins_from_another_address(ddprun, pods, lost):
     ddprun.go()
     assert [node.wait() for node in job.nodes] == [0, 0, 0], job
     assert job[1].report["attempts"] == 2
+
+
+def test_deleting_every_pod_stops_the_job(pods):
+    three = pods("train-0", "train-1", "train-2")
+    publish(three)
+    job = Job([pod.start_indexed("--nnodes", 3, "--max-restarts", 1, *WAIT) for pod in three])
+    job.ready(1)
+    for node in job.nodes:
+        node.signal(signal.SIGTERM)
+    assert [node.wait() for node in job.nodes] == [143] * 3, job
+
+
+def test_a_name_that_never_resolves_points_at_the_service(pods):
+    (pod,) = pods("train-1")
+    assert pod.start_indexed("--nnodes", 2, "--join-timeout", 1, "true").wait() == 125
+    assert "headless Service" in pod.log.read_text()
+
+
+def test_skypilot(ddprun, network):
+    hosts = network.add("head", "worker")
+    env = {
+        "SKYPILOT_NUM_NODES": 2,
+        "SKYPILOT_NODE_IPS": "\n".join(host.ip_address for host in hosts),
+        "SKYPILOT_TASK_ID": "sky-1",
+    }
+    nodes = [
+        ddprun.start(*SAY_PLACE, prefix=host.enter, env=env | {"SKYPILOT_NODE_RANK": rank})
+        for rank, host in enumerate(hosts)
+    ]
+    assert [node.wait() for node in nodes] == [0, 0], nodes
+    assert [node.stdout for node in nodes] == ["place 0/2 sky-1\n", "place 1/2 sky-1\n"]
+
+
+def test_sagemaker_meets_by_its_file_and_gets_a_failures_reason(ddprun, network):
+    hosts = network.add("algo-1", "algo-2")
+    for host in hosts:
+        config = {"current_host": host.name, "hosts": ["algo-1", "algo-2"]}
+        folder = ddprun.directory / host.name / "ml"
+        (folder / "output").mkdir(parents=True)
+        (folder / "input/config").mkdir(parents=True)
+        (folder / "input/config/resourceconfig.json").write_text(
+            json.dumps(config | {"network_interface_name": "eth0"})
+        )
+    hosts[1].know_names(f"{hosts[0].ip_address} algo-1")
+
+    def start(*program):
+        # The tests' Python may be under /opt, so only ddprun's view of it changes.
+        enter = ["unshare", "--mount", "sh", "-c", 'mount -n --bind "$0" /opt && exec "$@"']
+        return Job(
+            [ddprun.start(*program, prefix=[*host.enter, *enter, host.name]) for host in hosts]
+        )
+
+    failures = [ddprun.directory / host.name / "ml/output/failure" for host in hosts]
+    job = start("sh", "-c", "echo $RANK/$WORLD_SIZE $NCCL_SOCKET_IFNAME")
+    assert [node.wait() for node in job.nodes] == [0, 0], job
+    assert [node.stdout for node in job.nodes] == ["0/2 eth0\n", "1/2 eth0\n"]
+    assert not any(failure.exists() for failure in failures)
+
+    start("sh", "-c", FAIL_AT_LENGTH).agreed(7, rank=1)
+    for failure in failures:
+        text = failure.read_text()
+        assert len(text) <= 1024 and "root cause: rank 1 on algo-2" in text and "the end" in text

@@ -1,0 +1,235 @@
+#include <map>
+
+#include <fmt/core.h>
+
+#include "catch.hpp"
+#include "launcher/options/parser.hpp"
+#include "launcher/options/usage_error.hpp"
+#include "launcher/plan/site_plan.hpp"
+#include "launcher/render/status_file.hpp"
+#include "launcher/sites/sites.hpp"
+#include "rendezvous/base/text.hpp"
+
+namespace ddprun::test {
+namespace {
+
+// A machine that has just these variables, files and answers of tools.
+struct Somewhere {
+  using Texts = std::map<std::string, std::string>;
+
+  Texts variables;
+  Texts files;
+  Texts tools;
+  std::string host = "here";
+
+  Surroundings surroundings() const {
+    const auto in = [](const Texts& texts, const std::string& key) {
+      return texts.contains(key) ? std::optional(texts.at(key)) : std::nullopt;
+    };
+    const auto folder = [files = files](const std::string& path) {
+      std::vector<std::string> names;
+      for (const auto& [name, text] : files) {
+        if (name.starts_with(path + "/")) names.push_back(name.substr(path.size() + 1));
+      }
+      return names;
+    };
+    return {[in, *this](const char* name) { return in(variables, name); },
+            [in, *this](const Setting& path) { return in(files, path.value); },
+            folder,
+            [in, *this](const auto& words) { return in(tools, join(words, " ")); },
+            host,
+            "1000"};
+  }
+
+  Somewhere with(Texts more) const {
+    Somewhere other = *this;
+    more.merge(other.variables);
+    other.variables = std::move(more);
+    return other;
+  }
+
+  Site site() const { return find_site(surroundings()).value_or(Site{.name = {"nowhere"}}); }
+
+  // "RANK of NODES at ENDPOINT", or the error.
+  std::string meeting(const std::string& options = "") const {
+    try {
+      const ReadVariable read = surroundings().variable;
+      JobSpec spec = parse_command_line(split(trim(options + " /bin/true"), ' '), read);
+      take_sites_place(spec, site());
+      const AgentConfig config = plan_run(spec, {}, read).agent;
+      if (config.nodes.max == 1) return "alone";
+      return fmt::format("{} of {} at {}", config.node_rank.value_or(-1), config.nodes.max,
+                         config.rendezvous.endpoint.host);
+    } catch (const UsageError& error) {
+      return error.what();
+    }
+  }
+
+  // Each node with its tool, or the error.
+  std::string nodes() const {
+    try {
+      std::vector<std::string> nodes;
+      for (const Allocation::Node& node : site().allocation().nodes)
+        nodes.push_back(node.host + ":" + join(node.tool, " "));
+      return join(nodes, "; ");
+    } catch (const UsageError& error) {
+      return error.what();
+    }
+  }
+};
+
+Somewhere in_pbs_script(const std::string& file) {
+  return {{{"PBS_JOBID", "7.head"},
+           {"PBS_ENVIRONMENT", "PBS_BATCH"},
+           {"PBS_TASKNUM", "1"},
+           {"PBS_NODEFILE", "/aux/7"}},
+          {{"/aux/7", file}}};
+}
+
+Somewhere in_indexed_job() {
+  return {.variables = {{"JOB_COMPLETION_INDEX", "12"}},
+          .files = {{"/etc/hosts",
+                     "# Kubernetes-managed hosts file.\n127.0.0.1\tlocalhost\n"
+                     "10.0.0.9\tset-w-0-12.set.ml.svc.cluster.local\tset-w-0-12\n"}},
+          .host = "set-w-0-12"};
+}
+
+Somewhere in_flux_task() {
+  return {.variables = {{"FLUX_URI", "local:///tmp/flux"},
+                        {"FLUX_JOB_ID", "ƒ2xyz"},
+                        {"FLUX_TASK_RANK", "1"},
+                        {"FLUX_JOB_SIZE", "2"},
+                        {"FLUX_JOB_NNODES", "2"}},
+          .tools = {{"flux hostlist --nth=0 local", "gpu3\n"}}};
+}
+
+}  // namespace
+
+TEST_CASE("an Indexed Job's pods meet only if they are given a size") {
+  const Somewhere pod = in_indexed_job();
+  CHECK(pod.meeting() == "alone");
+  CHECK(pod.meeting("--nnodes 16") == "12 of 16 at set-w-0-0.set.ml.svc.cluster.local");
+  CHECK(pod.meeting("--nnodes 16 --node-rank 3").starts_with("3 of 16"));
+  CHECK(pod.meeting("--nnodes 16 --rdzv-endpoint other") == "12 of 16 at other");
+  CHECK(pod.meeting("--nnodes 4").starts_with("JOB_COMPLETION_INDEX is 12, but"));
+  CHECK(pod.meeting("--nnodes 4 --max-restarts 1").starts_with("12 of 4 at"));
+  CHECK(
+      pod.with({{"PET_NNODES", "2"}, {"PET_NODE_RANK", "1"}, {"PET_MASTER_ADDR", "m"}}).meeting() ==
+      "1 of 2 at m");
+}
+
+TEST_CASE("a pod that cannot name the first one says what it lacks") {
+  Somewhere pod = in_indexed_job();
+  pod.files.clear();
+  CHECK(contains(pod.meeting("--nnodes 16"), "add a headless Service"));
+  pod.host = "set-w-0-12.set.ml.svc.lab";
+  CHECK(pod.meeting("--nnodes 16") == "12 of 16 at set-w-0-0.set.ml.svc.lab");
+  pod.host = "machine-112";
+  CHECK(contains(pod.meeting("--nnodes 16"), "hostNetwork"));
+}
+
+TEST_CASE("flags for one node win over a site's size") {
+  const Somewhere pod{
+      {{"LWS_LEADER_ADDRESS", "l-0.l.ml"}, {"LWS_WORKER_INDEX", "1"}, {"LWS_GROUP_SIZE", "2"}}};
+  CHECK(pod.meeting() == "1 of 2 at l-0.l.ml");
+  for (const char* flags : {"--standalone", "--nnodes 1", "--rdzv-endpoint localhost:0"})
+    CHECK(pod.meeting(flags) == "alone");
+  CHECK(pod.meeting("--nnodes 3").starts_with("--nnodes is 3, but LWS_GROUP_SIZE is only 2"));
+  CHECK(contains(pod.with({{"LWS_GROUP_SIZE", "two"}}).meeting(), "LWS_GROUP_SIZE must be"));
+  CHECK(contains(pod.with({{"LWS_WORKER_INDEX", ""}}).meeting(), "LWS_WORKER_INDEX is not"));
+}
+
+TEST_CASE("the innermost site is chosen") {
+  const Somewhere pod = in_indexed_job();
+  CHECK(Somewhere().site().name.value == "nowhere");
+  CHECK(pod.with({{"SKYPILOT_NODE_RANK", "0"}}).site().name.value == "SkyPilot");
+  CHECK(pod.with({{"FLUX_URI", "local:///x"}}).site().name.value == "Flux, in an instance");
+  CHECK(in_pbs_script("a").with({{"FLUX_URI", "local:///x"}}).site().name.source == "FLUX_URI");
+  CHECK(pod.with({{"SLURM_JOB_ID", "3"}}).site().name.value == "nowhere");
+  CHECK(pod.with({{"DDPRUN_ATTEMPT", "0"}}).site().name.value == "nowhere");
+  CHECK(Somewhere{{{"JOB_ID", "3"}, {"SGE_ROOT", "/sge"}}}.site().name.value == "nowhere");
+}
+
+TEST_CASE("pbsdsh is given each host's first line in the node file") {
+  CHECK(in_pbs_script("a.lab\na.lab\nb.lab\nb.lab\nc.lab\na.lab\n").nodes() ==
+        "a.lab:; b.lab:pbsdsh -n 2 --; c.lab:pbsdsh -n 4 --");
+  CHECK(in_pbs_script("a\r\nb \r\n\r\n").nodes() == "a:; b:pbsdsh -n 1 --");
+}
+
+TEST_CASE("a scheduler's host file that is malformed or huge is an error") {
+  CHECK(in_pbs_script("\n").nodes() == "PBS_NODEFILE names '/aux/7', which lists no host");
+  CHECK(in_pbs_script("a\n\n-V\n").nodes() == "line 3 of /aux/7 must be a host's name, not '-V'");
+  CHECK(contains(in_pbs_script(std::string(5000, 'a')).nodes(), "line 1 of /aux/7"));
+  CHECK(contains(in_pbs_script(std::string("a\0b", 3)).nodes(), "not UTF-8 text"));
+  CHECK(contains(in_pbs_script("").with({{"PBS_NODEFILE", "/x"}}).nodes(), "which is not there"));
+  std::string huge;
+  for (int host = 0; host <= 200'000; ++host) huge += fmt::format("n{}\n", host);
+  CHECK(contains(in_pbs_script(huge).nodes().substr(0, 200), "hosts"));
+}
+
+TEST_CASE("a task under PBS starts no others, and meets them only if it is given a size") {
+  const Somewhere under_mpiexec = in_pbs_script("a\nb\n").with({{"PMI_RANK", "1"}});
+  CHECK(!under_mpiexec.site().allocation);
+  CHECK(under_mpiexec.meeting() == "alone");
+  CHECK(under_mpiexec.meeting("--nnodes 2") == "-1 of 2 at a");
+
+  Somewhere task = in_pbs_script("").with({{"PBS_TASKNUM", "40000001"}, {"PBS_NODEFILE", ""}});
+  CHECK(contains(task.meeting("--nnodes 2"), "qstat does not name the first node"));
+  task.tools = {{"qstat -f 7.head", "Job Id: 7.head\n    exec_host = gp\n\tu01/0*8+gpu02/0*8\n"}};
+  CHECK(task.meeting("--nnodes 2") == "-1 of 2 at gpu01");
+}
+
+TEST_CASE("Grid Engine lists a host once for each of its queues") {
+  const Somewhere script{{{"JOB_ID", "5"},
+                          {"SGE_ROOT", "/sge"},
+                          {"SGE_JOB_SPOOL_DIR", "/spool/a/active_jobs/5.1"},
+                          {"PE_HOSTFILE", "/pe"}},
+                         {{"/pe", "a 2 x.q@a UNDEFINED\nb 1 x.q@b 0,0:0,1\nb 1 y.q@b <NULL>\n"}}};
+  CHECK(script.nodes() == "a:; b:qrsh -inherit -noshell b");
+}
+
+TEST_CASE("a Flux instance of the user's own runs one job on each of its ranks") {
+  Somewhere script{.variables = {{"FLUX_URI", "local:///tmp/flux"}}};
+  CHECK(contains(script.site().allocation().warning, "does not answer"));
+  script.tools = {{"flux getattr security.owner", "1000\n"}, {"flux getattr hostlist", "g[8-9]\n"}};
+  CHECK(script.nodes() ==
+        "g8:flux run --nodes=1 --ntasks=1 --exclusive --requires=rank:0 --setopt=pmi=off; "
+        "g9:flux run --nodes=1 --ntasks=1 --exclusive --requires=rank:1 --setopt=pmi=off");
+  script.tools["flux getattr security.owner"] = "500\n";
+  CHECK(script.nodes().empty());
+}
+
+TEST_CASE("the tasks of flux run meet if there is one on each node") {
+  CHECK(in_flux_task().meeting() == "1 of 2 at gpu3");
+  const Somewhere crowded = in_flux_task().with({{"FLUX_JOB_SIZE", "8"}});
+  CHECK(contains(crowded.meeting(), "write flux run -N2 ddprun"));
+  CHECK(crowded.meeting("--standalone") == "alone");
+}
+
+TEST_CASE("SageMaker's file wins over its variables, and each instance group is a job") {
+  Somewhere node{{{"SM_HOSTS", R"(["algo-1","algo-10","algo-2"])"}, {"SM_CURRENT_HOST", "algo-2"}}};
+  CHECK(node.meeting() == "2 of 3 at algo-1");
+  std::string& file = node.files["/opt/ml/input/config/resourceconfig.json"];
+  file = R"({"current_host": "algo-3", "hosts": ["algo-1", "algo-2", "algo-3"],
+             "instance_groups": [{"hosts": ["algo-1"]}, {"hosts": ["algo-3", "algo-2"]}]})";
+  CHECK(node.meeting() == "1 of 2 at algo-2");
+  for (const char* wrong : {"", "[]", R"({"hosts": [1], "current_host": "a"})"}) {
+    file = wrong;
+    CHECK(contains(node.meeting(), "is not as SageMaker writes it"));
+    CHECK(node.meeting("--standalone") == "alone");
+  }
+  file = std::string(100'000, '[');
+  CHECK(contains(node.meeting(), "nested too deeply"));
+  file = R"({"hosts": [], "current_host": "a"})";
+  CHECK(contains(node.meeting(), "not among the hosts"));
+}
+
+TEST_CASE("a verdict is fitted by dropping the top of its evidence, and then its end") {
+  const std::string text = "failed\ncause\n    first\n    second\n    last\nadvice\n";
+  CHECK(fit_status(text, text.size()) == text);
+  CHECK(fit_status(text, text.size() - 1) == "failed\ncause\n    second\n    last\nadvice\n");
+  CHECK(fit_status(text, 16) == "failed\ncause...\n");
+  CHECK(fit_status("ééééé", 7) == "é...\n");
+}
+
+}  // namespace ddprun::test

@@ -1,0 +1,33 @@
+#pragma once
+
+// Schedulers' tools carry streams badly or not at all: pbsdsh gives a task no stdin, and flux run
+// stores its output. So a task that one of them starts calls the launcher back over TLS, and
+// carries that connection to and from `ddprun --as-node`.
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "launcher/backends/transport.hpp"
+
+namespace ddprun {
+
+inline constexpr std::string_view call_back_word = "--call-back";
+
+struct ToolCall {
+  std::string path;
+  std::vector<std::string> words;  // up to and including ddprun's path on the node
+  // The connection's key goes to the tool's stdin. If that leads nowhere, both ends derive it from
+  // the secret in this file.
+  std::string secret_path;
+  std::string secret;
+  std::string advice;  // for when the tool fails
+  Duration patience = 60s;
+};
+
+Transport::Factory call_back_transport(const ToolCall& call);
+
+// The task's part, given the words after `call_back_word`. Returns the exit code.
+int run_call_back(const std::vector<std::string>& words);
+
+}  // namespace ddprun
