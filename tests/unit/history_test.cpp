@@ -29,6 +29,31 @@ TEST_CASE("wall time divides into start-up, training, stalls and recovery") {
   CHECK(account.lost(300s) == 85s);
 }
 
+TEST_CASE("training since the snapshot that a job resumes from is lost, and only once") {
+  TimeAccount account;
+  account.note(0s, job_event::AttemptBegan{});
+  account.note(10s, job_event::FirstStep{});
+  account.note(90s, job_event::Stalled{.waited = 10s});
+  account.note(90s, job_event::MovesAgain{});
+  account.note(100s, job_event::AttemptEnded{});
+  account.note(101s, job_event::AttemptBegan{.attempt = 1});
+  account.note(102s, job_event::Resumed{});
+  CHECK(account.total(TimeUse::redone, 102s) == 0s);
+  account.note(105s, job_event::Resumed{.age = 35s});
+  account.note(105s, job_event::Resumed{.age = 35s});
+  account.note(110s, job_event::FirstStep{});
+  CHECK(totals_of(account, 200s) == std::vector<Duration>{10s, 150s, 10s, 10s});
+  CHECK(account.total(TimeUse::redone, 200s) == 20s);
+  CHECK(account.lost(200s) == 40s);
+}
+
+TEST_CASE("a server that has taken over counts the steps that were undone before its time") {
+  TimeAccount account;
+  account.note(100s, job_event::AttemptEnded{});
+  account.note(105s, job_event::Resumed{.age = 25s});
+  CHECK(account.total(TimeUse::redone, 105s) == 20s);
+}
+
 TEST_CASE("a program that shows no steps trains for as long as it runs") {
   TimeAccount account;
   account.note(0s, job_event::AttemptBegan{});

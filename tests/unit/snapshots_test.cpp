@@ -114,6 +114,37 @@ TEST_CASE("a step is safe when all nodes hold it, at the interval of the slowest
   }
 }
 
+TEST_CASE("ranks are out of step only if every count says so") {
+  const snap::Counted own{0, 8, {8, 20}};
+  CHECK(!snap::are_out_of_step(own, {1, 8, {8, 20}}));
+  CHECK(!snap::are_out_of_step(own, {1, 8, {8, 31}}));
+  CHECK(!snap::are_out_of_step(own, {1, 8, {4, 20}}));
+  CHECK(!snap::are_out_of_step(own, {1, 8}));
+  CHECK(!snap::are_out_of_step(own, {1, 12, {12, 30}}));
+  CHECK(snap::are_out_of_step(own, {1, 8, {7, 18}}));
+  CHECK(snap::are_out_of_step(own, {1, 12, {6, 15}}));
+  CHECK(snap::are_out_of_step({0, 8, {}, true}, {1, 9, {}, true}));
+}
+
+TEST_CASE("a step at which ranks are out of step never becomes safe") {
+  LedPair job;
+  job.meet({}, {});
+  CHECK(job.say(0, snap::Counted{0, 4, {4}}).empty());
+  job.say(0, snap::Holds{4});
+  to_both<snap::Unequal>(job.say(1, snap::Counted{1, 4, {3}}));
+  CHECK(job.say(1, snap::Holds{4}).empty());
+}
+
+TEST_CASE("a resume tells how old its snapshot is, if any node knows") {
+  LedPair job;
+  job.say(0, snap::Inventory{0, 0, 1, "a", {"a", 1}, {in_memory(id_at(8), {0})}});
+  snap::Inventory old_hand{1, 1, 1, "b", {"b", 1}, {in_memory(id_at(8), {1})}};
+  old_hand.reached = 11;
+  old_hand.visits = {{id_at(4), 9s}, {id_at(8), 5s}};
+  const auto begin = to_both<snap::Begin>(job.say(1, old_hand));
+  CHECK((begin.age == 5s && begin.reached == 11));
+}
+
 TEST_CASE("a stop is at a step that no rank has passed") {
   LedPair job;
   job.meet({}, {});
