@@ -54,7 +54,7 @@ ToolCall plan_tool_call(const Allocation& allocation) {
         name));
   }
   net::load_tls();
-  ToolCall call{.path = *path, .advice = allocation.advice};
+  ToolCall call{.path = *path, .advice = allocation.advice, .busy_text = allocation.busy_text};
   // The tools run side by side, and share this machine's processors.
   call.patience +=
       std::min<int>(static_cast<int>(allocation.nodes.size()), LaunchController::most_opening) *

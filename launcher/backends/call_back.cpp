@@ -147,10 +147,14 @@ class CallBackTransport : public Transport {
   void leave_for_tools_failure(int code) {
     tools_streams_->read_now();
     const std::vector<std::string> lines = last_words_.lines();
-    leave({lines.empty() ? fmt::format("{} exited with code {} before ddprun had started there",
-                                       call_.words.front(), code)
-                         : fmt::format("{}: {}", call_.words.front(), lines.back()),
-           call_.advice});
+    const std::string& name = call_.words.front();
+    const Departure departure{
+        .how = lines.empty() ? fmt::format("{} exited with code {} before ddprun had started there",
+                                           name, code)
+                             : fmt::format("{}: {}", name, lines.back()),
+        .advice = call_.advice,
+        .was_turned_away = !call_.busy_text.empty() && contains(join(lines, " "), call_.busy_text)};
+    deadline_.after(departure.was_turned_away ? 2s : 0s, [this, departure] { leave(departure); });
   }
 
   void leave(Departure departure) {

@@ -21,7 +21,8 @@ struct ToolCall {
   // the secret in this file.
   std::string secret_path;
   std::string secret;
-  std::string advice;  // for when the tool fails
+  std::string advice;     // for when the tool fails
+  std::string busy_text;  // a failure with these words is worth another try
   Duration patience = 60s;
 };
 

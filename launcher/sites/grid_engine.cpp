@@ -16,6 +16,7 @@ Allocation grid_engine_allocation(const Surroundings& here, const Setting& file)
       .advice =
           "the parallel environment needs control_slaves TRUE, and every node needs this "
           "ddprun at the same path",
+      .busy_text = "didn't accept task",
       .own_variables = {"SGE_JOB_SPOOL_DIR", "SGE_BINDING", "SGE_HGR_*", "QRSH_*", "QUEUE", "TMP"}};
   for (const ListedHost& host : read_listed_hosts(here, file))
     allocation.nodes.push_back({host.name, {"qrsh", "-inherit", "-noshell", host.name}});

@@ -56,7 +56,8 @@ struct Allocation {
   std::string source;
   std::vector<std::string> tool_folders;  // searched after PATH
   bool tool_passes_stdin = true;
-  std::string advice;  // for when the tool fails
+  std::string advice;     // for when the tool fails
+  std::string busy_text;  // it fails with this while the node's last task is being cleared away
   // These describe one node, and so do not travel. A final * stands for any ending.
   std::vector<std::string> own_variables;
   std::string warning;

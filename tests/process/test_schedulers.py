@@ -65,17 +65,25 @@ def verdicts(job):
 
 
 def places(job):
-    return sorted(re.findall(r"place (\S+) on (\S+)", job.output))
+    """The workers' own lines, and not those that a verdict quotes."""
+    return sorted(re.findall(r"^(?:\[\d+\] )?place (\S+) on (\S+)", job.output, re.M))
 
 
 def test_grid_engine_starts_every_node_and_a_crash_gets_one_verdict(qsub):
+    meet = "touch here$RANK; until [ $(ls here* | wc -l) = 4 ]; do sleep 0.02; done"
     crash = "[ $RANK = 3 ] && kill -SEGV $$$$; sleep 600"
-    line = f"ddprun --nproc-per-node 2 {PLACE} && ddprun --nproc-per-node 2 sh -c '{crash}'"
-    job, code = finish(qsub, "-pe nodes 2", line)
+    worker = f"echo place $RANK/$WORLD_SIZE on $(hostname); {meet}; {crash}"
+    job, code = finish(qsub, "-pe nodes 2", f"ddprun --nproc-per-node 2 sh -c '{worker}'")
     ranks, hosts = zip(*places(job), strict=True)
     assert ranks == ("0/4", "1/4", "2/4", "3/4") and len(set(hosts)) == 2, job
-    assert code == 139 and verdicts(job).count("failed") == 1, job
+    assert code == 139 and verdicts(job) == ["failed"], job
     assert re.search(f"root cause: rank 3 on {hosts[3]} .* SIGSEGV", job.output), job
+
+
+@pytest.mark.full
+def test_one_job_follows_another_in_the_same_slots(qsub):
+    job, code = finish(qsub, "-pe nodes 2", " && ".join([f"ddprun {PLACE}"] * 3))
+    assert code == 0 and verdicts(job) == ["succeeded"] * 3, job
 
 
 @pytest.mark.full
