@@ -8,50 +8,14 @@ import pytest
 
 from harness import cgroups
 from harness.attempts import LOOP, WORKER, one_each, workers_in
+from harness.elastic import finish, kill, places, starter
 from harness.gpus import UUIDS, machine
 from harness.paths import DDPRUN
-from harness.processes import Job, children_of, free_port, has_exited, parent_of, wait_until
+from harness.processes import Job, children_of, has_exited, parent_of, wait_until
 
 
-@pytest.fixture
-def starter(ddprun):
-    """Makes a function that starts a node, and returns once it has joined."""
-
-    def make(nodes, *flags, endpoint=None, last_call=30, job_id="j"):
-        common = ["--nnodes", nodes, "--rdzv-endpoint", endpoint or f"127.0.0.1:{free_port()}"]
-        common += ["--rdzv-backend", "c10d", "--rdzv-conf", f"last_call_timeout={last_call}"]
-        common += ["--rdzv-id", job_id]
-
-        def start(*own, program=WORKER, **options):
-            node = ddprun.start(*common, *flags, *own, *program, **options)
-            node.wait_for("nodes joined|starts rank|spare|next resize|job failed")
-            return node
-
-        return start
-
-    return make
-
-
-@pytest.fixture
-def finish(ddprun):
-    def let_go(*nodes):
-        ddprun.go()
-        return Job(list(nodes)).agreed(0)
-
-    return let_go
-
-
-def kill(node):
-    node.signal(signal.SIGKILL)
-    node.wait()
-
-
-def places(attempt, *nodes):
-    return [(each.rank, each.world_size, each.restarts) for each in one_each(attempt, *nodes)]
-
-
-def test_it_shrinks_and_grows_without_a_budget(starter, finish):
-    start = starter("2:4")
+def test_it_shrinks_and_grows_without_a_budget(ddprun):
+    start = starter(ddprun, "2:4")
     a, b, c, d = (start() for _ in range(4))
     assert places(0, a, b, c, d) == [(rank, 4, 0) for rank in range(4)]
     kill(b)
@@ -60,20 +24,20 @@ def test_it_shrinks_and_grows_without_a_budget(starter, finish):
     assert places(2, a, c, d, e) == [(0, 4, 0), (2, 4, 0), (1, 4, 0), (3, 4, 0)]
     c.wait_for("the job grows from 3 to 4 nodes")
     c.wait_for("saving in 1")
-    earlier = finish(a, c, d, e)["earlier_attempts"]
+    earlier = finish(ddprun, a, c, d, e)["earlier_attempts"]
     assert [each["cause"] and each["cause"]["kind"] for each in earlier] == ["node_lost", None]
 
 
-def test_a_workers_failure_still_needs_the_budget(starter):
-    start = starter("1:2")
+def test_a_workers_failure_still_needs_the_budget(ddprun):
+    start = starter(ddprun, "1:2")
     job = Job([start(), start()])
     one_each(0, *job.nodes)[1].exit()
     job.agreed(7, rank=1)
     assert "without --max-restarts" in job[0].verdict
 
 
-def test_train_saves_before_it_grows_and_loses_no_step(starter, tmp_path):
-    start = starter("1:2", last_call=0)
+def test_train_saves_before_it_grows_and_loses_no_step(ddprun, tmp_path):
+    start = starter(ddprun, "1:2", last_call=0)
     train = ["train", "--generated", "--hidden", 4, "--steps", 10**8, "--checkpoint-dir", "saved"]
     train += ["--checkpoint-every", 10**8]
     first = start(program=train)
@@ -86,8 +50,8 @@ def test_train_saves_before_it_grows_and_loses_no_step(starter, tmp_path):
     Job([first, second]).agreed(129)
 
 
-def test_below_the_minimum_it_waits_for_the_join_timeout(starter):
-    start = starter("2:3", "--join-timeout", 4, last_call=0)
+def test_below_the_minimum_it_waits_for_the_join_timeout(ddprun):
+    start = starter(ddprun, "2:3", "--join-timeout", 4, last_call=0)
     a, b = start(), start()
     one_each(0, a, b)
     kill(b)
@@ -96,68 +60,68 @@ def test_below_the_minimum_it_waits_for_the_join_timeout(starter):
     assert "no other joined within 4s" in a.verdict
 
 
-def test_a_spare_outwaits_the_join_timeout_and_takes_a_lost_nodes_rank(starter, finish):
-    start = starter(3, "--max-restarts", 1)
+def test_a_spare_outwaits_the_join_timeout_and_takes_a_lost_nodes_rank(ddprun):
+    start = starter(ddprun, 3, "--max-restarts", 1)
     a, b, c = start(), start(), start()
     spare, idle = start("--join-timeout", 2), start("--join-timeout", 2)
     spare.wait_for("waits as a spare")
     assert not has_exited(idle.pid, within=2.5)
     kill(b)
     assert places(1, a, spare, c) == [(0, 3, 1), (1, 3, 1), (2, 3, 1)]
-    finish(a, spare, c, idle)
+    finish(ddprun, a, spare, c, idle)
     assert idle.stdout == ""
 
 
-def test_a_spare_that_leaves_or_is_unfit_disturbs_nothing(starter, finish):
-    start = starter(2, "--max-restarts", 1)
+def test_a_spare_that_leaves_or_is_unfit_disturbs_nothing(ddprun):
+    start = starter(ddprun, 2, "--max-restarts", 1)
     a, b, stopped, killed = (start() for _ in range(4))
     stopped.signal(signal.SIGTERM)
     assert stopped.wait() == 143
     kill(killed)
     assert start(program=["missing"]).wait() == 127
     assert start("--nnodes", 3).wait() == 125
-    assert finish(a, b)["attempts"] == 1
+    assert finish(ddprun, a, b)["attempts"] == 1
 
 
-def test_a_newcomer_that_cannot_start_workers_is_set_aside(ddprun, starter, finish):
-    start = starter("1:2", last_call=0)
+def test_a_newcomer_that_cannot_start_workers_is_set_aside(ddprun):
+    start = starter(ddprun, "1:2", last_call=0)
     first = start()
     one_each(0, first)
     broken = start(program=[ddprun.script("broken", "#!/no/such/interpreter\n")])
     assert places(2, first) == [(0, 1, 0)]
     first.wait_for("is set aside: it cannot start workers")
-    finish(first, broken)
+    finish(ddprun, first, broken)
 
 
-def test_a_newcomer_whose_worker_fails_ends_no_healthy_job(starter, finish):
-    start = starter("1:2", last_call=0)
+def test_a_newcomer_whose_worker_fails_ends_no_healthy_job(ddprun):
+    start = starter(ddprun, "1:2", last_call=0)
     first = start()
     one_each(0, first)
     broken = start(program=["false"])
     assert places(2, first) == [(0, 1, 0)]
     first.wait_for("is set aside: its workers failed as soon as it joined")
-    finish(first, broken)
+    finish(ddprun, first, broken)
 
 
-def test_a_spare_that_turns_out_to_be_dead_costs_no_restart(starter, finish):
-    start = starter(2, "--max-restarts", 1, "--node-timeout", 4)
+def test_a_spare_that_turns_out_to_be_dead_costs_no_restart(ddprun):
+    start = starter(ddprun, 2, "--max-restarts", 1, "--node-timeout", 4)
     a, b, dead, alive = (start() for _ in range(4))
     dead.signal(signal.SIGSTOP)
     kill(b)
     alive.wait_for(r"attempt \d: 1 2 1 ")
     kill(dead)
-    finish(a, alive)
+    finish(ddprun, a, alive)
 
 
-def test_without_a_job_id_another_program_is_no_spare(starter, finish):
-    start = starter(2, "--max-restarts", 1, job_id="none")
+def test_without_a_job_id_another_program_is_no_spare(ddprun):
+    start = starter(ddprun, 2, "--max-restarts", 1, job_id="none")
     a, b, other = start(), start(), start(program=["true"])
     assert other.wait() == 125 and "another command" in other.verdict
-    finish(a, b, start())
+    finish(ddprun, a, b, start())
 
 
-def test_a_job_that_was_killed_can_be_started_again_at_once(ddprun, starter, lab, finish):
-    start = starter(2, "--max-restarts", 1, endpoint=lab.serve("rendezvous").address)
+def test_a_job_that_was_killed_can_be_started_again_at_once(ddprun, lab):
+    start = starter(ddprun, 2, "--max-restarts", 1, endpoint=lab.serve("rendezvous").address)
     old = [start(), start()]
     one_each(0, *old)[0].crash()
     one_each(1, *old)
@@ -165,22 +129,22 @@ def test_a_job_that_was_killed_can_be_started_again_at_once(ddprun, starter, lab
         kill(node)
     new = [start(), start()]
     assert places(0, *new) == [(0, 2, 0), (1, 2, 0)]
-    finish(*new)
+    finish(ddprun, *new)
 
 
-def test_a_node_can_be_made_to_leave_on_sigterm(starter, finish):
-    start = starter("1:2", "--signals-to-handle", "SIGINT")
+def test_a_node_can_be_made_to_leave_on_sigterm(ddprun):
+    start = starter(ddprun, "1:2", "--signals-to-handle", "SIGINT")
     a, b = start(), start()
     one_each(0, a, b)
     b.signal(signal.SIGTERM)
     assert places(1, a) == [(0, 1, 0)]
     b.wait()
-    finish(a)
+    finish(ddprun, a)
 
 
 @pytest.mark.parametrize("listed", [False, True])
-def test_a_failure_while_saving_for_a_resize_is_not_lost(starter, finish, listed):
-    start = starter("1:2", "--no-restart-on", 42 if listed else 43, last_call=0)
+def test_a_failure_while_saving_for_a_resize_is_not_lost(ddprun, listed):
+    start = starter(ddprun, "1:2", "--no-restart-on", 42 if listed else 43, last_call=0)
     first = start(program=["sh", "-c", LOOP.replace("exit 143", "exit 42")])
     one_each(0, first)
     second = start()
@@ -188,7 +152,7 @@ def test_a_failure_while_saving_for_a_resize_is_not_lost(starter, finish, listed
         Job([first, second]).agreed(42, rank=0)
     else:
         first.wait_for("warning: rank 0 on .* ended with code 42 as the job was resized")
-        finish(first, second)
+        finish(ddprun, first, second)
 
 
 def test_a_host_whose_agent_keeps_dying_is_set_aside(ddprun):
@@ -203,18 +167,18 @@ def test_a_host_whose_agent_keeps_dying_is_set_aside(ddprun):
     assert re.findall(r"attempt \d+: 0 (\d)", job.stdout)[-1] == "1"
 
 
-def test_with_a_standalone_server_node_zero_can_be_lost(starter, lab, finish):
-    start = starter("1:3", endpoint=lab.serve("rendezvous").address)
+def test_with_a_standalone_server_node_zero_can_be_lost(ddprun, lab):
+    start = starter(ddprun, "1:3", endpoint=lab.serve("rendezvous").address)
     a, b, c = start(), start(), start()
     assert places(0, a)[0][0] == 0
     kill(a)
     assert places(1, b, c) == [(1, 2, 0), (0, 2, 0)]
-    finish(b, c)
+    finish(ddprun, b, c)
 
 
-def test_a_restarted_server_keeps_the_budget_the_history_and_the_spares(starter, lab):
+def test_a_restarted_server_keeps_the_budget_the_history_and_the_spares(ddprun, lab):
     server = lab.serve("rendezvous")
-    start = starter(2, "--max-restarts", 2, endpoint=server.address)
+    start = starter(ddprun, 2, "--max-restarts", 2, endpoint=server.address)
     a, b, spare = start(), start(), start()
     one_each(0, a, b)[0].crash()
     worker = one_each(1, a, b)[1]
@@ -228,8 +192,8 @@ def test_a_restarted_server_keeps_the_budget_the_history_and_the_spares(starter,
     assert [each["cause"]["kind"] for each in report["earlier_attempts"]] == ["signal", "exit"]
 
 
-def test_a_node_that_returns_from_an_old_attempt_gets_no_grace(ddprun, starter, lab, finish):
-    start = starter("1:2", "--node-timeout", 2, endpoint=lab.serve("rendezvous").address)
+def test_a_node_that_returns_from_an_old_attempt_gets_no_grace(ddprun, lab):
+    start = starter(ddprun, "1:2", "--node-timeout", 2, endpoint=lab.serve("rendezvous").address)
     a, b = start(), start()
     old = one_each(0, a, b)[1]
     b.signal(signal.SIGSTOP)
@@ -237,34 +201,34 @@ def test_a_node_that_returns_from_an_old_attempt_gets_no_grace(ddprun, starter, 
     b.signal(signal.SIGCONT)
     assert places(2, a, b) == [(0, 2, 0), (1, 2, 0)]
     assert has_exited(old.pid, 0) and "saving in 0" not in b.stdout
-    finish(a, b)
+    finish(ddprun, a, b)
 
 
-def test_the_node_that_an_error_names_is_set_aside_and_not_those_that_raise_it(ddprun, starter):
+def test_the_node_that_an_error_names_is_set_aside_and_not_those_that_raise_it(ddprun):
     text = """
 import os, time
 if os.environ["WORLD_SIZE"] == "2":
     time.sleep(0.1 * int(os.environ["RANK"]))
     raise RuntimeError("error on rank 1")
 """
-    start = starter("1:2", "--max-restarts", 9)
+    start = starter(ddprun, "1:2", "--max-restarts", 9)
     a, b = (start(program=[ddprun.script("train.py", text)]) for _ in range(2))
     assert Job([a, b]).agreed(0)["attempts"] == 4
     assert "waits as a spare" in b.stderr and "waits as a spare" not in a.stderr, Job([a, b])
 
 
-def test_a_node_that_is_the_culprit_again_and_again_is_set_aside(starter, finish):
-    start = starter("1:2", "--max-restarts", 9)
+def test_a_node_that_is_the_culprit_again_and_again_is_set_aside(ddprun):
+    start = starter(ddprun, "1:2", "--max-restarts", 9)
     a, b = start(), start()
     for attempt in range(3):
         one_each(attempt, a, b)[1].crash()
     assert places(3, a) == [(0, 1, 3)]
     a.wait_for("is set aside: it was the culprit in 3 of the last 3 failures")
-    finish(a, b)
+    finish(ddprun, a, b)
 
 
-def test_a_host_that_is_preempted_again_and_again_is_taken_back(starter, finish):
-    start = starter("1:2", last_call=0)
+def test_a_host_that_is_preempted_again_and_again_is_taken_back(ddprun):
+    start = starter(ddprun, "1:2", last_call=0)
     first = start()
     one_each(0, first)
     for attempt in (1, 3, 5):
@@ -274,11 +238,11 @@ def test_a_host_that_is_preempted_again_and_again_is_taken_back(starter, finish)
         one_each(attempt + 1, first)
     last = start()
     assert places(7, first, last) == [(0, 2, 0), (1, 2, 0)]
-    finish(first, last)
+    finish(ddprun, first, last)
 
 
-def test_a_keeper_that_wakes_after_its_node_was_set_aside_is_not_heard(starter, finish):
-    start = starter("1:2", "--max-restarts", 1, "--teardown-timeout", 0.2)
+def test_a_keeper_that_wakes_after_its_node_was_set_aside_is_not_heard(ddprun):
+    start = starter(ddprun, "1:2", "--max-restarts", 1, "--teardown-timeout", 0.2)
     a, b = start(), start()
     first, second = one_each(0, a, b)
     keeper = parent_of(second.pid)
@@ -288,20 +252,20 @@ def test_a_keeper_that_wakes_after_its_node_was_set_aside_is_not_heard(starter, 
     os.kill(keeper, signal.SIGCONT)
     wait_until(lambda: not children_of(keeper), "the keeper to catch up")
     assert places(1, a) == [(0, 1, 1)]
-    finish(a, b)
+    finish(ddprun, a, b)
 
 
-def test_it_is_kept_if_the_job_cannot_do_without_it(starter, finish):
-    start = starter(2, "--max-restarts", 9)
+def test_it_is_kept_if_the_job_cannot_do_without_it(ddprun):
+    start = starter(ddprun, 2, "--max-restarts", 9)
     a, b = start(), start()
     for attempt in range(3):
         one_each(attempt, a, b)[1].crash()
     assert places(3, a, b) == [(0, 2, 3), (1, 2, 3)]
-    finish(a, b)
+    finish(ddprun, a, b)
 
 
-def test_a_hardware_fault_gives_the_place_to_a_spare_even_on_the_servers_node(starter, finish):
-    start = starter(2, "--max-restarts", 1)
+def test_a_hardware_fault_gives_the_place_to_a_spare_even_on_the_servers_node(ddprun):
+    start = starter(ddprun, 2, "--max-restarts", 1)
     error = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
     faulty = f"until [ -e now ]; do sleep 0.02; done; echo '{error}' >&2; exit 1"
     a = start(program=["sh", "-c", faulty])
@@ -309,12 +273,12 @@ def test_a_hardware_fault_gives_the_place_to_a_spare_even_on_the_servers_node(st
     (a.report_file.parent / "now").touch()
     assert places(1, b, spare) == [(1, 2, 1), (0, 2, 1)]
     b.wait_for("is set aside: it has a hardware fault")
-    finish(a, b, spare)
+    finish(ddprun, a, b, spare)
 
 
-def test_a_gpu_fault_sets_its_node_aside(starter, finish, tmp_path):
+def test_a_gpu_fault_sets_its_node_aside(ddprun, tmp_path):
     (tmp_path / "gpus").mkdir()
-    start = starter("1:2", "--max-restarts", 1, "--stall-warn", 1)
+    start = starter(ddprun, "1:2", "--max-restarts", 1, "--stall-warn", 1)
     a = start()
     b = start(env=machine(gpus=UUIDS[:1], STAND_IN_GPU_STATE=tmp_path / "gpus"))
     worker = one_each(0, a, b)[1]
@@ -322,20 +286,20 @@ def test_a_gpu_fault_sets_its_node_aside(starter, finish, tmp_path):
     b.wait_for("Xid 79")
     worker.exit()
     assert places(1, a) == [(0, 1, 1)]
-    finish(a, b)
+    finish(ddprun, a, b)
 
 
-def test_a_node_with_an_unkillable_process_is_set_aside(starter, finish, need):
+def test_a_node_with_an_unkillable_process_is_set_aside(ddprun, need):
     freezer = cgroups.own_cgroup("freezer")
     need(freezer, "needs root and the v1 freezer, which makes a process unkillable")
-    start = starter("1:2", "--max-restarts", 1, "--teardown-timeout", 0.2)
+    start = starter(ddprun, "1:2", "--max-restarts", 1, "--teardown-timeout", 0.2)
     a, b = start(), start()
     first, second = one_each(0, a, b)
     with cgroups.frozen(freezer, second.pid) as pids:
         first.crash()
         assert places(1, a) == [(0, 1, 1)]
     a.wait_for(f"is set aside: pid ({'|'.join(pids)}) .* cannot be killed")
-    finish(a, b)
+    finish(ddprun, a, b)
 
 
 def test_one_launcher_keeps_spares_and_brings_a_lost_agent_back(ddprun):
