@@ -75,6 +75,7 @@ struct JobState {
   Recovery recovery;
   TimePoint absent_until = never;  // how long a new server waits for the job's nodes to come back
   std::vector<MissingOutput> missing;
+  bool awaits_late_spare = false;  // a node was unfit for the first attempt
   bool is_server_leaving = false;  // its node is being drained
 
   // Of the latest attempt.

@@ -18,6 +18,7 @@ Transition Recovering::advance() {
   if (job_.is_server_leaving) return std::nullopt;
   if (!job_.pool.has_minimum()) return wait_for_nodes();
   short_since_ = never;
+  job_.awaits_late_spare = false;
   announced_status_.clear();
   // An elected server has waited for the attempt's nodes already.
   const bool awaits_absent =
@@ -33,9 +34,10 @@ Transition Recovering::advance() {
 Transition Recovering::wait_for_nodes() {
   const protocol::NodeRange nodes = job_.recovery.nodes();
   short_since_ = std::min(short_since_, job_.now);
+  const protocol::Timeouts& timeouts = job_.members.begin()->second.join.terms.timeouts;
   // A one-node job has no other node to wait for.
-  const Duration patience =
-      nodes.max == 1 ? 0s : job_.members.begin()->second.join.terms.timeouts.join;
+  Duration patience = nodes.max == 1 ? 0s : timeouts.join;
+  if (job_.awaits_late_spare) patience = std::min(patience, timeouts.last_call);
   job_.check_by(short_since_ + patience);
   if (job_.now >= short_since_ + patience) return end_for(shortage_cause(patience));
   std::string status =

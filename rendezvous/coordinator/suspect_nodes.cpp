@@ -49,7 +49,9 @@ Recovery::Circumstances mark_suspect_nodes(JobState& job, const std::vector<Memb
   }
   if (is_refusal) {
     for (Member* node : nodes) job.reassess(*node);
-    found.sheds_culprit = found.sheds_culprit || job.pool.has_minimum();
+    // The job began as soon as it was full, so a spare that was started with it may be on its way.
+    job.awaits_late_spare = job.attempt == 0 && !job.pool.has_minimum() && job.pool.size() > 0;
+    found.sheds_culprit = found.sheds_culprit || job.pool.has_minimum() || job.awaits_late_spare;
   }
   return found;
 }

@@ -4,8 +4,11 @@ import signal
 
 import pytest
 
-from harness.attempts import WORKER, one_each
-from harness.processes import Job, free_port, wait_until
+from harness.attempts import one_each
+from harness.elastic import finish, places, starter
+from harness.processes import Job, wait_until
+
+CHECK = 'echo checking; [ ! -e "sick-$NAME" ] || ! echo "link down" >&2'
 
 
 @pytest.mark.parametrize(
@@ -24,23 +27,30 @@ def test_only_an_error_that_can_pass_gets_the_whole_budget(ddprun, text, attempt
 
 
 def test_a_health_command_vetoes_a_node_and_a_spare_steps_in(ddprun):
-    flags = ["--nnodes", 2, "--max-restarts", 1, "--rdzv-backend", "c10d"]
-    flags += ["--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
-    flags += ["--health-command", 'echo checking; [ ! -e "sick-$NAME" ] || ! echo "link down" >&2']
-
-    def start(name):
-        node = ddprun.start(*flags, *WORKER, env={"NAME": name})
-        node.wait_for("nodes joined|starts rank|spare")
-        return node
-
-    a, b, spare = map(start, "abc")
+    start = starter(ddprun, 2, "--max-restarts", 1, "--health-command", CHECK)
+    a, b, spare = (start(env={"NAME": name}) for name in "abc")
     victim = one_each(0, a, b)[0]
     (ddprun.directory / "sick-b").touch()
     victim.crash()
     assert [each.restarts for each in one_each(2, a, spare)] == [1, 1]
     a.wait_for("is set aside: .*--health-command exited with code 1: link down")
-    ddprun.go()
-    Job([a, b, spare]).agreed(0)
+    finish(ddprun, a, b, spare)
+
+
+@pytest.mark.parametrize("has_spare", [True, False])
+def test_a_veto_at_the_start_waits_for_a_spare_that_is_a_little_late(ddprun, has_spare):
+    flags = ["--max-restarts", 1, "--health-command", CHECK]
+    start = starter(ddprun, 2, *flags, last_call=600 if has_spare else 0)
+    (ddprun.directory / "sick-a").touch()
+    a, b = (start(env={"NAME": name}) for name in "ab")
+    if has_spare:
+        b.wait_for("the job needs 2 nodes, and has 1")
+        spare = start(env={"NAME": "c"})
+        assert places(1, spare, b) == [(0, 2, 0), (1, 2, 0)]
+        finish(ddprun, a, b, spare)
+    else:
+        Job([a, b]).agreed(125)
+        assert "is set aside" in b.verdict and "link down" in b.verdict
 
 
 def test_a_veto_with_no_spare_ends_the_job_and_leaves_nothing(ddprun):
