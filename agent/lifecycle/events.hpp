@@ -78,6 +78,10 @@ struct SeenToEnd {  // the launcher's word about a voter
   std::string id;
   protocol::Epoch electorate;  // the newest that the launcher knows
 };
+struct SchedulerAnswered {
+  std::string id;
+  bool has_ended = false;  // also false if the scheduler could not tell
+};
 struct Tick {};
 
 // Postings, lookups and conclusions are those of this node's workers.
@@ -85,7 +89,7 @@ using Event =
     std::variant<Connected, Disconnected, Received, Faulted, Abandoned, Prepared, StopSignal,
                  Reprieved, UserSignal, WorkerFailed, WorkerFinished, WorkerChanged, Examined,
                  WorkersGone, Swept, Renewed, Observed, Tick, protocol::Posting, protocol::Lookup,
-                 protocol::Conclusion, Canvassed, Answered, SeenToEnd>;
+                 protocol::Conclusion, Canvassed, Answered, SeenToEnd, SchedulerAnswered>;
 
 struct Send {
   protocol::Message message;
@@ -95,6 +99,9 @@ struct Redial {};  // with a roster, a node then dials only whom it is told to F
 struct Call {      // answered by Answered
   protocol::Voter voter;
   protocol::Canvass canvass;
+};
+struct AskScheduler {  // whether its task has ended; answered by SchedulerAnswered, if there is one
+  protocol::Voter voter;
 };
 struct Follow {  // join the server there, and give up any that this node hosts
   std::string address;
@@ -154,6 +161,6 @@ using Action =
     std::variant<Send, Redial, Prepare, StartWorkers, Deliver, ForwardSignal, Examine, AskToEnd,
                  Sweep, Renew, Say, Print, Finish, protocol::ConsoleLead, protocol::Survey,
                  protocol::StackReport, protocol::Notice, inspection::Ask, inspection::Tell, Call,
-                 Follow, TakeOver, Resign, Voting, protocol::Ballot>;
+                 Follow, TakeOver, Resign, Voting, protocol::Ballot, AskScheduler>;
 
 }  // namespace ddprun::lifecycle

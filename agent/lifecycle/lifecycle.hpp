@@ -100,6 +100,7 @@ class Lifecycle {
   void on(const lifecycle::Canvassed& canvassed);
   void on(lifecycle::Answered& answered);
   void on(const lifecycle::SeenToEnd& word);
+  void on(const lifecycle::SchedulerAnswered& answer) { succession_.on_scheduler(answer, now_); }
   void on(protocol::Drain release);
   void advance_succession();
   bool can_drain() const;

@@ -78,7 +78,9 @@ void Lifecycle::drain(int signal) {
   drain_ = {.signal = signal, .host = join_.host, .at = now_};
   if (resume_state_) drain_->node_rank = attempt_.assignment.node_rank;
   send(protocol::Drain{signal});
-  verdict_due_ = std::min(verdict_due_, is_running() ? now_ + timing::answer : drain_deadline());
+  // Only a server that has ended the attempt has reason to keep this node for longer.
+  const bool is_answer_due = is_running() || own_verdict_;
+  verdict_due_ = std::min(verdict_due_, is_answer_due ? now_ + timing::answer : drain_deadline());
 }
 
 // The other nodes' workers have as long to end as this one's.

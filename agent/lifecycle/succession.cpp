@@ -14,6 +14,11 @@ constexpr Duration first_search_pause = 10ms;
 // Voters stand in the order of the roster, this far apart, so that votes are seldom split.
 constexpr Duration candidates_turn = 150ms;
 constexpr Duration time_to_win = 1s;
+// A scheduler does not say how a task ended. Later than this, a server that was only cut off may
+// have finished the job alone.
+constexpr Duration schedulers_word_holds = 30s;
+// A task outlives its agent's connections by a few seconds at most.
+constexpr int most_questions = 4;
 
 }  // namespace
 
@@ -99,6 +104,13 @@ std::optional<std::string> Succession::on_word(const lifecycle::SeenToEnd& word)
   (is_current ? departures_.ended : departures_.vanished).insert(word.id);
   return is_server_ && roster_->epoch.term >= word.electorate.term ? std::optional(word.id)
                                                                    : std::nullopt;
+}
+
+void Succession::on_scheduler(const lifecycle::SchedulerAnswered& answer, TimePoint now) {
+  if (!search_) return;
+  if (answer.has_ended && now - last_heard_ <= schedulers_word_holds)
+    departures_.vanished.insert(answer.id);
+  search_->next_question = now + search_->questions * 1s;
 }
 
 protocol::Ballot Succession::on_canvass(const protocol::Canvass& canvass, TimePoint now) {
@@ -243,8 +255,14 @@ void Succession::consider_standing(Search& search, TimePoint now) {
   if (!search.candidate_until) {
     const TimePoint turn =
         std::max(search.server_lost_at, search.stands_from) + head_start_of_others();
-    if (now < turn) search.next_decision = turn;
-    if (now < turn || !has_majority(search)) return;
+    if (now < turn) {
+      search.next_decision = turn;
+      return;
+    }
+    if (!has_majority(search, departures_)) {
+      ask_scheduler(search, now);
+      return;
+    }
     ++term_;
     voted_for_ = id_;
     search.backers.clear();
@@ -252,15 +270,28 @@ void Succession::consider_standing(Search& search, TimePoint now) {
     call_all(Purpose::vote, true);
   }
   search.next_decision = search.stands_from;
-  if (!has_majority(search)) return;
+  if (!has_majority(search, departures_)) return;
   search_.reset();
   is_server_ = true;
   actions_.emplace_back(lifecycle::TakeOver{{aged_roster(now), term_, departures_}});
   call_all(Purpose::victory, true);
 }
 
-bool Succession::has_majority(const Search& search) const {
-  return roster_ && is_majority(*roster_, departures_, [&](const std::string& id) {
+// A question is a load on the whole cluster, so it is put only if the answer would decide.
+void Succession::ask_scheduler(Search& search, TimePoint now) {
+  if (!roster_ || now < search.next_question || search.questions >= most_questions ||
+      now - last_heard_ > schedulers_word_holds || roster_->server.id == id_)
+    return;
+  Departures supposed = departures_;
+  supposed.vanished.insert(roster_->server.id);
+  if (!has_majority(search, supposed)) return;
+  ++search.questions;
+  search.next_question = never;
+  actions_.emplace_back(lifecycle::AskScheduler{roster_->server});
+}
+
+bool Succession::has_majority(const Search& search, const Departures& departures) const {
+  return roster_ && is_majority(*roster_, departures, [&](const std::string& id) {
            return id == id_ || search.backers.contains(id);
          });
 }

@@ -38,6 +38,7 @@ class Succession {
   // These return a voter's id if this node's server should be told that it has ended.
   std::optional<std::string> on_answer(lifecycle::Answered answer, TimePoint now);
   std::optional<std::string> on_word(const lifecycle::SeenToEnd& word);
+  void on_scheduler(const lifecycle::SchedulerAnswered& answer, TimePoint now);
   // This process was kept from running, so the job may have gone on without it.
   void on_absence(TimePoint now) { woke_at_ = now; }
 
@@ -62,6 +63,8 @@ class Succession {
     std::optional<TimePoint> candidate_until;
     std::set<std::string> backers;  // in the trial, or in the vote
     std::size_t turn = 0;
+    int questions = 0;  // to the scheduler
+    TimePoint next_question;
   };
 
   void adopt(protocol::Roster roster, TimePoint now);
@@ -74,7 +77,8 @@ class Succession {
   void call_all(Purpose purpose, bool even_if_calling);
   void search_on(Search& search, TimePoint now);
   void consider_standing(Search& search, TimePoint now);
-  bool has_majority(const Search& search) const;
+  void ask_scheduler(Search& search, TimePoint now);
+  bool has_majority(const Search& search, const Departures& departures) const;
   Duration head_start_of_others() const;
   bool has_lapsed(TimePoint now) const { return lapsed_at_ || now - last_heard_ > lease_; }
   bool may_stand(TimePoint now) const {

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "agent/network/network_survey.hpp"
+#include "rendezvous/net/background.hpp"
 
 namespace ddprun {
 
@@ -17,7 +18,8 @@ std::string server_name(const AgentConfig& config) {
 ServerConnection::ServerConnection(net::EventLoop& loop, const AgentConfig& config,
                                    Console& console, RejectionLog& rejections,
                                    const NodePorts& ports, Emit emit)
-    : config_(config),
+    : loop_(loop),
+      config_(config),
       console_(console),
       ports_(ports),
       emit_(std::move(emit)),
@@ -65,6 +67,16 @@ void ServerConnection::carry_out(const lifecycle::TakeOver& takeover) {
 void ServerConnection::carry_out(lifecycle::Voting voting) {
   if (config_.launcher_link)
     console_.tell_launcher(launcher_link::Voting{own_id_, voting.electorate});
+}
+
+void ServerConnection::carry_out(const lifecycle::AskScheduler& question) {
+  if (!config_.rendezvous.has_task_ended) return;
+  const protocol::Voter& voter = question.voter;
+  net::run_in_background(loop_, lifetime_,
+                         std::bind_front(config_.rendezvous.has_task_ended, voter.host, voter.id),
+                         [this, id = voter.id](bool has_ended) {
+                           emit_(lifecycle::SchedulerAnswered{id, has_ended});
+                         });
 }
 
 }  // namespace ddprun

@@ -34,17 +34,20 @@ class ServerConnection {
   void carry_out(lifecycle::Resign /*resign*/) { client_.resign(); }
   void carry_out(const lifecycle::TakeOver& takeover);
   void carry_out(lifecycle::Voting voting);
+  void carry_out(const lifecycle::AskScheduler& question);
 
  private:
   RendezvousClient::Handlers handlers();
   void tell_launcher_of_server();
 
+  net::EventLoop& loop_;
   const AgentConfig& config_;
   Console& console_;
   const NodePorts& ports_;
   Emit emit_;
   RendezvousClient client_;
   std::string own_id_;
+  net::Lifetime lifetime_;
 };
 
 }  // namespace ddprun

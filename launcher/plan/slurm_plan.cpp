@@ -162,6 +162,7 @@ std::optional<RunPlan> plan_under_slurm(JobSpec& spec, const SlurmJob& job,
     };
   }
   if (!spec.shutdown_timeout) config.slurm.grace_left = std::bind_front(slurm_grace_left, job);
+  if (joins_step) config.rendezvous.has_task_ended = std::bind_front(has_slurm_task_ended, job);
   config.slurm.requeues = static_cast<bool>(spec.requeue);
   if (spec.requeue || spec.checkpoint_dir)
     config.slurm.time_left = std::bind_front(slurm_time_left, job);

@@ -19,7 +19,8 @@ Herald::Herald(net::EventLoop& loop, const RendezvousConfig& plan,
             .host = own.host,
             .contact = {.vote_port = own.contact.vote_port},
             .terms = own.terms,
-            .is_herald = true},
+            .is_herald = true,
+            .run = own.run},
       pause_(loop),
       next_look_up_(loop) {
   resolve();

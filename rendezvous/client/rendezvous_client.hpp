@@ -119,6 +119,7 @@ class RendezvousClient {
   std::unique_ptr<ServerLink> rival_link_;
 
   std::string own_id_;
+  std::string own_host_;
   std::string own_program_;
   protocol::Voter last_server_;
   std::string found_gone_;

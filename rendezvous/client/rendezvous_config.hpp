@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -27,6 +28,8 @@ struct RendezvousConfig {
 
   bool survives_server = false;     // the job may restart, so another node can take the server over
   bool is_endpoint_lasting = true;  // the user chose it, and may start a replacement there
+  // Set if a scheduler started the nodes. Asks it about the agent with that id, and may block.
+  std::function<bool(const std::string& host, const std::string& id)> has_task_ended;
 
   // Also dialled, if the endpoint's host is an address or does not resolve.
   std::vector<std::string> other_addresses;

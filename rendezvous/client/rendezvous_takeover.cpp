@@ -47,6 +47,7 @@ bool is_vacant(net::EventLoop& loop, const protocol::Voter& voter) {
 // Without OpenSSL or a port, the node only has no vote.
 void RendezvousClient::prepare_to_vote(protocol::Join& join) {
   own_id_ = join.id;
+  own_host_ = join.host;
   own_program_ = join.terms.program;
   if (!plan_.survives_server) return;
   join.found_gone = found_gone_;
@@ -83,7 +84,10 @@ void RendezvousClient::call(const protocol::Voter& voter, protocol::Canvass canv
                    calls_.erase(place);
                    auto* const ballot = answer ? std::get_if<protocol::Ballot>(&*answer) : nullptr;
                    if (ballot == nullptr) {
-                     handlers_.on_answer(voter, std::nullopt, is_vacant(loop_, voter));
+                     // An address that floats, or that every node holds for a service, is local
+                     // here too. A server asks only nodes that it sees at the voter's address.
+                     const bool is_here = link_ || voter.host == own_host_;
+                     handlers_.on_answer(voter, std::nullopt, is_here && is_vacant(loop_, voter));
                    } else if (is_signed(secret_, *ballot)) {
                      handlers_.on_answer(voter, std::move(*ballot), false);
                    } else {

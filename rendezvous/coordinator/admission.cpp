@@ -156,6 +156,14 @@ Cause job_is_full(int node_count, const protocol::Join& arriving) {
                  "raise --nnodes on every node; if this is another job, give it its own port");
 }
 
+Cause job_runs_elsewhere(const protocol::Join& herald) {
+  return rendezvous_cause(
+      fmt::format("an earlier job with this command and endpoint still runs, with its server on "
+                  "{}, and could not be reached when this one began",
+                  printable(herald.host)),
+      "start ddprun again to join it; a separate job needs its own --rdzv-id or endpoint");
+}
+
 Cause job_went_on_without(const protocol::Join& returning) {
   Cause cause =
       refusal(returning.host,

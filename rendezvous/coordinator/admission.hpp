@@ -27,5 +27,6 @@ Cause lacks_home_secret(const protocol::Join& arriving);
 Cause unproven_program(const protocol::Join& arriving);
 Cause job_is_full(int node_count, const protocol::Join& arriving);
 Cause job_went_on_without(const protocol::Join& returning);
+Cause job_runs_elsewhere(const protocol::Join& herald);
 
 }  // namespace ddprun

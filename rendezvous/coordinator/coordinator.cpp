@@ -199,7 +199,7 @@ void Coordinator::on_message(Member& member, protocol::Envelope& envelope) {
             if (const Member* const asker = job_->members.find(tell.viewer.link))
               job_->send(*asker, std::move(tell));
           },
-          [&](protocol::Abort& abort) { on_abort(std::move(abort.cause)); },
+          [&](protocol::Abort& abort) { job_->abort(std::move(abort.cause)); },
           [&](const protocol::Cleared& cleared) { on_cleared(member, cleared, envelope.attempt); },
           [&](const auto&) {
             auto* const attempt = job_->in<Attempt>();
@@ -247,14 +247,6 @@ void Coordinator::on_goodbye(Member& member) {
   }
   job_->electorate.on_goodbye(member);
   lose(member, member.drain ? "was asked to leave" : "gave up waiting for the rendezvous server");
-}
-
-void Coordinator::on_abort(Cause cause) {
-  if (auto* const attempt = job_->in<Attempt>()) {
-    attempt->on_abort(std::move(cause));
-  } else if (job_->is_in<Recovering>() || job_->is_in<TakingOver>()) {
-    job_->go(coordinator::end_for(std::move(cause)));
-  }
 }
 
 void Coordinator::on_relay(const Member& member, int signal) {

@@ -60,7 +60,6 @@ class Coordinator {
   void on_stop(const Member& member, int signal);
   void on_drain(Member& member, int signal);
   void on_goodbye(Member& member);
-  void on_abort(Cause cause);
   void on_relay(const Member& member, int signal);
   void on_ask(const Member& member, inspection::Ask& ask);
   void on_cleared(Member& member, const protocol::Cleared& cleared, int of_attempt);

@@ -86,17 +86,22 @@ void JoinHandler::on_rival(const protocol::Join& join, bool is_another_node) {
 }
 
 // A job that was started at this endpoint runs on, with its server elsewhere. If the nodes here
-// have its command, they are meant to replace those that it has lost.
+// have its command, they are meant to replace those that it has lost. If they have begun a job of
+// their own meanwhile, that is the younger of the two, and gives way.
 void JoinHandler::on_herald(const std::string& job_id, const JoiningNode& node) {
   const protocol::Join& join = node.join;
+  job_.close(link_);
+  if (job_.members.empty() || job_id != job_.id || job_.pool.disagreement(join) ||
+      job_.access.objection(node.identity, join, job_.has_started()))
+    return;
   const bool is_named_alike = node.identity.is_proven && job_.id != protocol::no_job_id;
-  if (job_.is_in<Assembling>() && !job_.members.empty() && job_id == job_.id &&
-      (is_named_alike || job_.access.knows_program(join)) && !job_.pool.disagreement(join) &&
-      !job_.access.objection(node.identity, join, false)) {
+  const bool has_same_command = job_.access.knows_program(join);
+  if (job_.is_in<Assembling>() && (is_named_alike || has_same_command)) {
     job_.broadcast(protocol::Referral{node.addresses.agent, join.contact.vote_port});
     job_.pause_until = std::max(job_.pause_until, job_.now + timing::answer);
+  } else if (has_same_command && !job_.stands_alone && !join.run.empty() && join.run != job_.run) {
+    job_.abort(job_runs_elsewhere(join));
   }
-  job_.close(link_);
 }
 
 void JoinHandler::on_latecomer(JoiningNode node) {

@@ -32,6 +32,14 @@ void Job::go(Transition transition) {
              *transition);
 }
 
+void Job::abort(Cause cause) {
+  if (auto* const attempt = in<Attempt>()) {
+    attempt->on_abort(std::move(cause));
+  } else if (is_in<Recovering>() || is_in<TakingOver>()) {
+    go(end_for(std::move(cause)));
+  }
+}
+
 void Job::send_status(const Member& member) const {
   std::visit([&](const auto& current) { current.send_status(member); }, phase);
 }

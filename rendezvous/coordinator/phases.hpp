@@ -38,6 +38,8 @@ struct Job : JobState {
 
   // Changes phase, if there is a transition.
   void go(Transition transition);
+  // Ends a job that has started, whatever its budget.
+  void abort(Cause cause);
   // Sends a node the job's current state. Safe to repeat after a reconnection.
   void send_status(const Member& member) const;
 

@@ -15,7 +15,7 @@ def starter(ddprun, nodes, *flags, endpoint=None, last_call=30, job_id="j"):
     def start(*own, on=None, program=WORKER, **options):
         options = {"prefix": on.enter if on else ()} | options
         node = ddprun.start(*common, *flags, *own, *program, **options)
-        node.wait_for("nodes joined|starts rank|spare|next resize|job failed")
+        node.wait_for("nodes joined|starts rank|spare|next resize|job failed|attempt 0 failed")
         return node
 
     return start

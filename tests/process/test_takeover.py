@@ -10,38 +10,11 @@ import socket
 import pytest
 
 from harness.attempts import WORKER, one_each, workers_in
+from harness.elastic import finish, kill, places, starter
 from harness.paths import DDPRUN
 from harness.processes import Job, free_port, parent_of, wait_for_exit, wait_until
 
 TAKEN_OVER = r"(\S+) has taken over the rendezvous server from \S+, on port (\d+)"
-
-
-@pytest.fixture
-def starter(ddprun):
-    """Makes a function that starts a node, and returns once it has joined."""
-
-    def make(nodes, *flags, first=None):
-        endpoint = f"{first.address}:29400" if first else f"127.0.0.1:{free_port()}"
-        common = ["--nnodes", nodes, "--rdzv-endpoint", endpoint, "--rdzv-backend", "c10d"]
-
-        def start(*own, on=None, program=WORKER, **options):
-            prefix = on.enter if on else ()
-            node = ddprun.start(*common, *flags, *own, *program, prefix=prefix, **options)
-            node.wait_for("nodes joined|starts rank|spare|next resize|job failed")
-            return node
-
-        return start
-
-    return make
-
-
-@pytest.fixture
-def finish(ddprun):
-    def let_go(*nodes):
-        ddprun.go()
-        return Job(list(nodes)).agreed(0)
-
-    return let_go
 
 
 @pytest.fixture
@@ -50,13 +23,8 @@ def keyed(ddprun):
     return ["--key-file", "key"]
 
 
-def kill(node):
-    node.signal(signal.SIGKILL)
-    node.wait()
-
-
-def places(attempt, *nodes):
-    return [(each.rank, each.world_size, each.restarts) for each in one_each(attempt, *nodes)]
+def at(host):
+    return f"{host.address}:29400"
 
 
 def causes(report):
@@ -76,15 +44,20 @@ def with_vote(first, *others):
         node.wait_for("attempt 1: |waits as a spare")
 
 
+def first_worker_of_two(job, attempt):
+    wait_until(lambda: len(re.findall(rf"attempt {attempt}: \d 2", job.output)) == 2, job)
+    return re.search(rf"attempt {attempt}: 0 2 {attempt} (\d+)", job.output)[1]
+
+
 def split(one, other):
     for side, rest in ((one, other), (other, one)):
         for host in side:
             host.filter_input(*(f"ip saddr {each.ip_address} drop" for each in rest))
 
 
-def test_a_spare_and_a_node_replace_the_server_and_keep_the_budget(starter, network, keyed):
+def test_a_spare_and_a_node_replace_the_server_and_keep_the_budget(ddprun, network, keyed):
     hosts = network.add("gpu1", "gpu2", "gpu3")
-    start = starter(2, "--max-restarts", 3, *keyed, first=hosts[0])
+    start = starter(ddprun, 2, "--max-restarts", 3, *keyed, endpoint=at(hosts[0]))
     a, b = start(on=hosts[0]), start(on=hosts[1])
     spare = start(on=hosts[2])
     with_vote(a, b, spare)
@@ -103,9 +76,7 @@ def test_a_spare_and_a_node_replace_the_server_and_keep_the_budget(starter, netw
     assert "it has had its 3 restarts" in b.verdict
 
 
-def test_two_nodes_go_on_once_the_servers_replacement_shows_that_it_has_ended(
-    ddprun, network, finish
-):
+def test_two_nodes_go_on_once_the_servers_replacement_shows_that_it_has_ended(ddprun, network):
     hosts = network.add("gpu1", "gpu2")
     flags = ["--nnodes", 2, "--rdzv-endpoint", f"{hosts[0].address}:29500", "--max-restarts", 9]
 
@@ -119,22 +90,22 @@ def test_two_nodes_go_on_once_the_servers_replacement_shows_that_it_has_ended(
         nodes[lost] = start(lost)
         assert places(attempt, *nodes) == [(0, 2, attempt), (1, 2, attempt)]
         assert "attempt 0:" not in nodes[lost].stdout
-    assert causes(finish(*nodes)) == ["signal", "node_lost", "node_lost"]
+    assert causes(finish(ddprun, *nodes)) == ["signal", "node_lost", "node_lost"]
 
 
-def test_on_one_machine_the_last_node_needs_no_majority(starter, finish):
-    start = starter("1:3", "--max-restarts", 1)
+def test_on_one_machine_the_last_node_needs_no_majority(ddprun):
+    start = starter(ddprun, "1:3", "--max-restarts", 1)
     a, b, c = start(), start(), start()
     with_vote(a, b, c)
     kill(a)
     one_each(2, b, c)
     kill(b)
     assert places(3, c) == [(0, 1, 1)]
-    finish(c)
+    finish(ddprun, c)
 
 
-def test_without_a_budget_the_new_server_gives_the_verdict(starter):
-    start = starter(2, "--max-restarts", 1)
+def test_without_a_budget_the_new_server_gives_the_verdict(ddprun):
+    start = starter(ddprun, 2, "--max-restarts", 1)
     a, b, spare = start(), start(), start()
     with_vote(a, b, spare)
     kill(a)
@@ -143,9 +114,9 @@ def test_without_a_budget_the_new_server_gives_the_verdict(starter):
 
 
 @pytest.mark.full
-def test_half_of_the_nodes_take_nothing_over(starter, network):
+def test_half_of_the_nodes_take_nothing_over(ddprun, network):
     hosts = network.add("gpu1", "gpu2")
-    start = starter("1:2", "--max-restarts", 1, "--join-timeout", 2, first=hosts[0])
+    start = starter(ddprun, "1:2", "--max-restarts", 1, "--join-timeout", 2, endpoint=at(hosts[0]))
     a, b = start("--join-timeout", 60, on=hosts[0]), start(on=hosts[1])
     with_vote(a, b)
     kill(a)
@@ -154,10 +125,10 @@ def test_half_of_the_nodes_take_nothing_over(starter, network):
 
 
 @pytest.mark.parametrize("rule", ["drop", pytest.param("reject", marks=pytest.mark.full)])
-def test_only_the_majority_goes_on_and_the_old_server_rejoins(starter, network, finish, rule):
+def test_only_the_majority_goes_on_and_the_old_server_rejoins(ddprun, network, rule):
     hosts = network.add("gpu1", "gpu2", "gpu3")
-    flags = ["--max-restarts", 1, "--node-timeout", 2, "--rdzv-conf", "last_call_timeout=30"]
-    start = starter("1:3", *flags, first=hosts[0])
+    flags = ["--max-restarts", 1, "--node-timeout", 2]
+    start = starter(ddprun, "1:3", *flags, endpoint=at(hosts[0]))
     a, b, c = (start(on=host) for host in hosts)
     with_vote(a, b, c)
     old = one_each(1, a)[0]
@@ -171,13 +142,13 @@ def test_only_the_majority_goes_on_and_the_old_server_rejoins(starter, network, 
         host.filter_input()
     assert [each.world_size for each in one_each(3, a, b, c)] == [3, 3, 3]
     assert "attempt 2:" not in a.stdout
-    finish(a, b, c)
+    finish(ddprun, a, b, c)
 
 
 @pytest.mark.full
-def test_of_two_equal_halves_the_servers_goes_on(starter, network, finish):
+def test_of_two_equal_halves_the_servers_goes_on(ddprun, network):
     hosts = network.add("gpu1", "gpu2", "gpu3", "gpu4")
-    start = starter("2:4", "--max-restarts", 1, "--node-timeout", 2, first=hosts[0])
+    start = starter(ddprun, "2:4", "--max-restarts", 1, "--node-timeout", 2, endpoint=at(hosts[0]))
     nodes = [start(on=host) for host in hosts]
     with_vote(*nodes)
     split(hosts[:2], hosts[2:])
@@ -188,15 +159,13 @@ def test_of_two_equal_halves_the_servers_goes_on(starter, network, finish):
         host.filter_input()
     assert [each.world_size for each in one_each(3, *nodes)] == [4] * 4
     assert not any("taken over" in node.stderr for node in nodes)
-    finish(*nodes)
+    finish(ddprun, *nodes)
 
 
 @pytest.mark.full
-def test_a_silent_voter_of_two_is_replaced_once_it_has_given_up(starter, network, finish):
+def test_a_silent_voter_of_two_is_replaced_once_it_has_given_up(ddprun, network):
     hosts = network.add("gpu1", "gpu2", "gpu3", "gpu4")
-    start = starter(
-        "1:3", "--max-restarts", 1, "--rdzv-conf", "last_call_timeout=2", first=hosts[0]
-    )
+    start = starter(ddprun, "1:3", "--max-restarts", 1, last_call=2, endpoint=at(hosts[0]))
     a, b = start(on=hosts[0]), start("--node-timeout", 1, "--join-timeout", 3, on=hosts[1])
     with_vote(a, b)
     split(hosts[1:2], hosts[:1] + hosts[2:])
@@ -208,11 +177,11 @@ def test_a_silent_voter_of_two_is_replaced_once_it_has_given_up(starter, network
     c.wait_for(TAKEN_OVER)
     for node in (c, d):
         node.wait_for(r"attempt \d+: \d 2 1 ")
-    finish(c, d)
+    finish(ddprun, c, d)
 
 
-def test_a_new_server_admits_only_nodes_with_the_key(ddprun, starter, keyed, finish):
-    start = starter("1:2", "--max-restarts", 1)
+def test_a_new_server_admits_only_nodes_with_the_key(ddprun, keyed):
+    start = starter(ddprun, "1:2", "--max-restarts", 1)
     a, b = start(*keyed), start(*keyed)
     with_vote(a, b)
     kill(a)
@@ -223,10 +192,10 @@ def test_a_new_server_admits_only_nodes_with_the_key(ddprun, starter, keyed, fin
     assert stranger.wait() == 125 and "hold its key" in stranger.verdict
     newcomer = start(*there, *keyed)
     assert places(3, b, newcomer) == [(0, 2, 1), (1, 2, 1)]
-    finish(b, newcomer)
+    finish(ddprun, b, newcomer)
 
 
-def test_a_canvass_without_the_jobs_signature_changes_nothing(ddprun, finish):
+def test_a_canvass_without_the_jobs_signature_changes_nothing(ddprun):
     port = free_port()
     flags = ["--nnodes", 2, "--max-restarts", 1, "--rdzv-endpoint", f"127.0.0.1:{port}"]
     nodes = [ddprun.start(*flags, "--node-rank", rank, *WORKER) for rank in range(2)]
@@ -237,18 +206,61 @@ def test_a_canvass_without_the_jobs_signature_changes_nothing(ddprun, finish):
         link.sendall(b"DDPR" + len(text).to_bytes(4, "big") + text)
         answer = link.makefile("rb").read()
     assert b'"ballot"' in answer and b'"newer":null' in answer and b'"term":0' in answer
-    assert finish(*nodes)["attempts"] == 2
+    assert finish(ddprun, *nodes)["attempts"] == 2
 
 
-def test_another_job_at_the_old_endpoint_is_left_alone(starter, finish):
-    start = starter("1:2", "--max-restarts", 1)
+def test_another_job_at_the_old_endpoint_is_left_alone(ddprun):
+    start = starter(ddprun, "1:2", "--max-restarts", 1, job_id="none")
     a, b = start(), start()
     with_vote(a, b)
     kill(a)
     one_each(2, b)
     other = start("--rdzv-conf", "last_call_timeout=0", program=["echo", "its own"])
     assert other.wait() == 0 and other.stdout == "its own\n"
-    assert finish(b)["attempts"] == 3
+    assert finish(ddprun, b)["attempts"] == 3
+
+
+def test_a_second_job_that_a_replacement_began_gives_way_to_the_first(ddprun, network):
+    hosts = network.add("gpu1", "gpu2", "gpu3")
+    start = starter(ddprun, "1:3", "--max-restarts", 1, endpoint=at(hosts[0]), job_id="none")
+    a, b, c = (start(on=host) for host in hosts)
+    with_vote(a, b, c)
+    kill(a)
+    one_each(2, b, c)
+    hosts[0].filter_input("meta l4proto tcp reject with tcp reset")
+    second = start("--rdzv-conf", "last_call_timeout=0", on=hosts[0])
+    one_each(0, second)
+    hosts[0].filter_input()
+    assert second.wait() == 125 and "an earlier job with this command" in second.verdict
+    again = start(on=hosts[0])
+    assert [each.world_size for each in one_each(3, again, b, c)] == [3, 3, 3]
+    assert causes(finish(ddprun, again, b, c)) == ["signal", "node_lost", None]
+
+
+def test_an_address_that_moves_to_a_voter_does_not_show_that_the_server_has_ended(ddprun, network):
+    hosts = network.add("gpu1", "gpu2")
+    hosts[0].ip("address add 10.211.0.100/24 dev eth0")
+    start = starter(ddprun, "1:2", "--max-restarts", 1, endpoint="10.211.0.100:29400")
+    a, b = (start(on=host) for host in hosts)
+    with_vote(a, b)
+    hosts[1].ip("address add 10.211.0.100/32 dev lo")
+    assert b.wait_for("to rejoin the job|has taken over") == ["to rejoin the job"]
+    for node in (a, b):
+        node.signal(signal.SIGINT)
+    assert [a.wait(), b.wait()] == [130, 130] and "taken over" not in b.stderr
+
+
+def test_sigterm_ends_a_node_that_waits_for_a_server(ddprun, network):
+    hosts = network.add("gpu1", "gpu2")
+    start = starter(
+        ddprun, "1:2", "--max-restarts", 1, "--shutdown-timeout", 3600, endpoint=at(hosts[0])
+    )
+    a, b = (start(on=host) for host in hosts)
+    with_vote(a, b)
+    kill(a)
+    b.wait_for("to rejoin the job")
+    b.signal(signal.SIGTERM)
+    assert b.wait() == 143
 
 
 def test_a_launcher_replaces_the_servers_node_again_and_again(ddprun):
@@ -279,20 +291,62 @@ def test_under_slurm_a_spare_takes_the_first_nodes_place(ddprun, cluster, sbatch
     words = f"--nnodes 2 --max-restarts 2 --report report.json {shlex.join(WORKER)}"
     job = sbatch("-N3", f"{start} {words}")
     job.wait_for("node3 waits as a spare")
-
-    def first_worker(attempt):
-        wait_until(lambda: len(re.findall(rf"attempt {attempt}: \d 2", job.output)) == 2, job)
-        return re.search(rf"attempt {attempt}: 0 2 {attempt} (\d+)", job.output)[1]
-
-    cluster.signal(first_worker(0), signal.SIGKILL)
-    cluster.signal(cluster.agent_of(first_worker(1)), signal.SIGKILL)
-    first_worker(2)
+    cluster.signal(first_worker_of_two(job, 0), signal.SIGKILL)
+    cluster.signal(cluster.agent_of(first_worker_of_two(job, 1)), signal.SIGKILL)
+    first_worker_of_two(job, 2)
     ddprun.go()
     job.wait_for("job succeeded")
     job.wait()
     job.check_one_verdict("has taken over")
     assert json.loads((ddprun.directory / "report.json").read_text())["attempts"] == 3
     ddprun.run_next_job()
+
+
+@pytest.mark.parametrize(
+    ("layout", "start"),
+    [
+        ("", "ddprun"),
+        pytest.param("--gpus-per-node=4 -c4 --mem=1000", "srun ddprun", marks=pytest.mark.full),
+        pytest.param("--ntasks-per-node=2", "srun ddprun", marks=pytest.mark.full),
+        pytest.param(
+            "", "srun ddprun --rdzv-backend c10d --rdzv-endpoint node1", marks=pytest.mark.full
+        ),
+    ],
+)
+def test_slurms_word_lets_the_second_of_two_nodes_take_over(ddprun, cluster, sbatch, layout, start):
+    words = "--nnodes 1:2 --max-restarts 1 --nproc-per-node 1 --device cpu --report report.json"
+    job = sbatch(f"-N2 {layout}", f"{start} {words} {shlex.join(WORKER)}")
+    cluster.signal(first_worker_of_two(job, 0), signal.SIGKILL)
+    cluster.signal(cluster.agent_of(first_worker_of_two(job, 1)), signal.SIGKILL)
+    job.wait_for("attempt 2: 0 1 1")
+    ddprun.go()
+    # The user's own srun returns its worst task's code.
+    assert job.wait() == (0 if start == "ddprun" else 128 + signal.SIGKILL), job
+    job.check_one_verdict("node2 has taken over")
+    assert causes(json.loads((ddprun.directory / "report.json").read_text())) == [
+        "signal",
+        "node_lost",
+    ]
+    ddprun.run_next_job()
+
+
+@pytest.mark.full
+def test_under_slurm_a_first_node_that_is_only_cut_off_is_not_replaced(ddprun, cluster, sbatch):
+    flags = "--nnodes 1:2 --max-restarts 1 --node-timeout 3 --join-timeout 10"
+    job = sbatch("-N2", f"ddprun {flags} {shlex.join(WORKER)}")
+    cluster.signal(first_worker_of_two(job, 0), signal.SIGKILL)
+    first_worker_of_two(job, 1)
+    first, second = cluster.nodes[:2]
+    # Slurm's own ports stay open, so that it can answer.
+    first.filter_input(f"ip saddr {second.ip_address} tcp dport 20000-28999 reject with tcp reset")
+    try:
+        job.wait_for("attempt 2: 0 1 1")
+        job.wait_for("too few of the nodes that vote")
+    finally:
+        first.filter_input()
+    ddprun.go()
+    job.wait()
+    assert "taken over" not in job.output and job.output.count("attempt 2: 0") == 1, job
 
 
 def test_under_daemons_the_first_node_may_be_lost(ddprun, lab):
@@ -321,9 +375,9 @@ def test_daemons_that_are_named_beyond_the_maximum_are_spares(ddprun, lab):
 
 
 @pytest.mark.parametrize("leaver", [0, 1])
-def test_sigterm_drains_one_node_and_every_worker_saves(starter, network, finish, leaver):
+def test_sigterm_drains_one_node_and_every_worker_saves(ddprun, network, leaver):
     hosts = network.add("gpu1", "gpu2")
-    start = starter("1:2", first=hosts[0])
+    start = starter(ddprun, "1:2", endpoint=at(hosts[0]))
     nodes = [start(on=host) for host in hosts]
     one_each(0, *nodes)
     drained, rest = nodes[leaver], nodes[1 - leaver]
@@ -332,11 +386,11 @@ def test_sigterm_drains_one_node_and_every_worker_saves(starter, network, finish
     assert places(1, rest) == [(0, 1, 0)]
     assert all("saving in 0" in node.stdout for node in nodes)
     assert "failed" not in rest.stderr and "lost" not in rest.stderr
-    assert causes(finish(rest)) == [None]
+    assert causes(finish(ddprun, rest)) == [None]
 
 
-def test_sigterm_to_every_node_stops_the_job(starter):
-    start = starter("1:3")
+def test_sigterm_to_every_node_stops_the_job(ddprun):
+    start = starter(ddprun, "1:3")
     nodes = [start() for _ in range(3)]
     one_each(0, *nodes)
     for node in nodes:
@@ -345,8 +399,11 @@ def test_sigterm_to_every_node_stops_the_job(starter):
 
 
 @pytest.mark.parametrize("way", ["SIGINT", "stop", "systemd"])
-def test_other_stops_still_end_an_elastic_job(ddprun, starter, alone, way):
-    start = starter("1:2", "--rdzv-id", "j")
+def test_other_stops_still_end_an_elastic_job(ddprun, alone, way):
+    start = starter(
+        ddprun,
+        "1:2",
+    )
     a = start()
     b = start(env={"NOTIFY_SOCKET": "@nobody"} if way == "systemd" else {})
     one_each(0, a, b)

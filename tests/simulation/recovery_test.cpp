@@ -33,10 +33,12 @@ struct Storm {
   // The embedded server's node is killed and cut off like any other, and the network splits.
   bool has_takeovers = false;
   bool has_launcher = false;
+  bool has_scheduler = false;
 };
 
-Storm make_storm(Dice& dice, bool has_takeovers) {
-  Storm storm{.hosts = dice.between(2, has_takeovers ? 10 : 6),
+Storm make_storm(Dice& dice, bool has_takeovers, bool has_scheduler) {
+  // A scheduler's word decides only a tie.
+  Storm storm{.hosts = has_scheduler ? dice.pick({2, 4}) : dice.between(2, has_takeovers ? 10 : 6),
               .stands_alone = !has_takeovers && dice.one_in(2),
               .is_survivable = !dice.one_in(3),
               .node_timeout = dice.pick({8s, 40s}),
@@ -47,7 +49,8 @@ Storm make_storm(Dice& dice, bool has_takeovers) {
   storm.max_restarts = storm.is_survivable ? 1000 : dice.between(is_elastic ? 0 : 1, 6);
   storm.has_fixed_ranks = !is_elastic && storm.hosts == storm.nodes.max && dice.one_in(2);
   storm.has_takeovers = has_takeovers;
-  storm.has_launcher = has_takeovers && dice.one_in(2);
+  storm.has_launcher = has_takeovers && !has_scheduler && dice.one_in(2);
+  storm.has_scheduler = has_scheduler;
   return storm;
 }
 
@@ -55,12 +58,12 @@ class Chaos {
  public:
   static constexpr Duration stormy_time = 90s;
 
-  Chaos(int seed, bool has_takeovers)
+  Chaos(int seed, bool has_takeovers, bool has_scheduler = false)
       : dice_(seed),
-        storm_(make_storm(dice_, has_takeovers)),
+        storm_(make_storm(dice_, has_takeovers, has_scheduler)),
         hosts_(storm_.hosts),
         wiring_({std::vector(storm_.hosts, SkewedClock{5h}), storm_.longest_delay,
-                 storm_.stands_alone, has_takeovers, storm_.has_launcher},
+                 storm_.stands_alone, has_takeovers, storm_.has_launcher, storm_.has_scheduler},
                 timeline_, dice_, [this](int node, Action& action) { perform(node, action); }) {}
 
   void run() {
@@ -119,7 +122,9 @@ class Chaos {
       timeline_.at(calm_from_, [this] { start_agent(0); });
       return;
     }
-    if (storm_.has_takeovers && node == 0) joined_by_ = timeline_.now() + 5s;
+    // Until it has joined, it is no survivor that could carry the job on.
+    if (storm_.has_takeovers && (node == 0 || storm_.has_scheduler))
+      joined_by_ = timeline_.now() + 5s;
     note(node, fmt::format("starts, for {}:{} nodes and {} server", storm_.nodes.min,
                            storm_.nodes.max, storm_.stands_alone ? "a standalone" : "an embedded"));
     ++agents_on_[node];
@@ -445,7 +450,7 @@ class Chaos {
   // A server went on with half of the voters, and ended. The other half never heard how far it got.
   bool has_forgotten_ = false;
   Duration calm_from_ = -1h;
-  Duration joined_by_{};                                    // of the first node's latest agent
+  Duration joined_by_{};                                    // of the latest agent that matters
   std::vector<std::pair<std::set<int>, Duration>> splits_;  // one side of each, and its end
   std::set<std::string> runs_;
   std::map<int, int> agents_on_;
@@ -486,6 +491,18 @@ TEST_CASE("takeovers, partitions and drains") {
   if (all.size() == 1) return;
   CHECK(takeovers > std::ssize(all));
   CHECK(drains > std::ssize(all) / 20);
+}
+
+TEST_CASE("takeovers on a scheduler's word") {
+  int takeovers = 0;
+  const auto all = seeds(60);
+  for (const int seed : all) {
+    INFO("seed " << seed);
+    Chaos chaos(seed, true, true);
+    chaos.run();
+    takeovers += chaos.takeovers();
+  }
+  if (all.size() > 1) CHECK(takeovers > std::ssize(all) / 2);
 }
 
 }  // namespace ddprun::test

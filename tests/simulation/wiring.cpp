@@ -143,6 +143,7 @@ void Wiring::carry_out(int node, Action& action) {
       },
       [&](Redial) { disconnect(node); },
       [&](Call& request) { call(node, request); },
+      [&](AskScheduler& question) { ask_scheduler(node, question.voter); },
       [&](protocol::Ballot& ballot) { nodes_[node].answer = std::move(ballot); },
       [&](Voting voting) { electorate_ = std::max(electorate_, voting.electorate); },
       [&](Follow& follow) {

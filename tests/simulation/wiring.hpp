@@ -26,7 +26,8 @@ class Wiring {
     Duration longest_delay{};         // of a message
     bool stands_alone = false;        // the server, which is otherwise on node 0
     bool has_takeovers = false;       // agents have a vote, as those of a job that may restart do
-    bool has_launcher = false;  // which sees agents end, and tells new ones where the server is
+    bool has_launcher = false;   // which sees agents end, and tells new ones where the server is
+    bool has_scheduler = false;  // which says on request whether an agent has ended
   };
 
   // Gets every action but those on the link. Sees a TakeOver before it is carried out.
@@ -137,6 +138,7 @@ class Wiring {
   void take_over(int node, const lifecycle::TakeOver& takeover);
   void herald(int node, const protocol::Join& join);
   void give_word(int node);
+  void ask_scheduler(int node, const protocol::Voter& voter);
 
   Layout layout_;
   Timeline& timeline_;

@@ -1,4 +1,4 @@
-// The calls of an election, the herald, and what a launcher tells its nodes.
+// The calls of an election, the herald, and what a launcher or a scheduler tells its nodes.
 
 #include <memory>
 #include <utility>
@@ -72,7 +72,6 @@ void Wiring::take_over(int node, const lifecycle::TakeOver& takeover) {
   if (node == server_ || layout_.has_launcher) return;
   protocol::Join join = takeover.join;
   join.token = "herald";
-  join.run.clear();
   join.is_herald = true;
   herald(node, join);
 }
@@ -102,6 +101,16 @@ void Wiring::give_word(int node) {
            lifecycle::SeenToEnd{nodes_[node].id, electorate_});
     }
   }
+}
+
+// Like a launcher, it reaches across a partition. At times it cannot tell.
+void Wiring::ask_scheduler(int node, const protocol::Voter& voter) {
+  if (!layout_.has_scheduler) return;
+  on_process(node, timeline_.now() + dice_.between(0s, dice_.pick({1s, 15s})), [=, this] {
+    const Node& asked = nodes_[node_at(voter.address)];
+    const bool has_ended = !asked.is_running || asked.id != voter.id;
+    step_agent(node, lifecycle::SchedulerAnswered{voter.id, has_ended && !dice_.one_in(4)});
+  });
 }
 
 }  // namespace ddprun::test

@@ -7,6 +7,7 @@
 
 #include "agent/lifecycle/succession.hpp"
 #include "catch.hpp"
+#include "launcher/sites/slurm/slurm.hpp"
 #include "rendezvous/coordinator/coordinator.hpp"
 #include "rendezvous/coordinator/quorum.hpp"
 #include "rendezvous/protocol/codec.hpp"
@@ -43,6 +44,20 @@ bool takes_over(Succession& voter, Duration after = 1s) {
   return std::ranges::any_of(voter.advance(server_closed + after), [](const auto& action) {
     return std::holds_alternative<lifecycle::TakeOver>(action);
   });
+}
+
+// Answers each question in a voter's first minute without a server, and counts them.
+int questions_to_scheduler(Succession& voter) {
+  int questions = 0;
+  for (TimePoint time = server_closed; time < server_closed + 1min; time += 100ms) {
+    for (const lifecycle::Action& action : voter.advance(time)) {
+      const auto* const question = std::get_if<lifecycle::AskScheduler>(&action);
+      if (question == nullptr) continue;
+      ++questions;
+      voter.on_scheduler({question->voter.id, false}, time);
+    }
+  }
+  return questions;
 }
 
 // The rosters that a job's start sends, once for each receiver.
@@ -105,6 +120,35 @@ TEST_CASE("a voter that has long been without a server has lost its vote") {
     voter.on_word({"a", {}});
     CHECK(takes_over(voter, after) == (after < 1min));
   }
+}
+
+TEST_CASE("a scheduler's word breaks a tie, unless the server may have finished the job since") {
+  for (const bool has_ended : {false, true}) {
+    for (const Duration after : {29s, 31s}) {
+      Succession voter = searching_voter("b", roster_of("ab"));
+      voter.on_scheduler({"a", has_ended}, server_closed + after);
+      CHECK(takes_over(voter, after) == (has_ended && after < 30s));
+    }
+  }
+}
+
+TEST_CASE("a scheduler is asked a few times, and only if its answer would decide") {
+  Succession of_two = searching_voter("b", roster_of("ab"));
+  CHECK(questions_to_scheduler(of_two) == 4);
+  Succession of_three = searching_voter("b", roster_of("abc"));
+  CHECK(questions_to_scheduler(of_three) == 0);
+}
+
+TEST_CASE("only a list of the right node's tasks shows that one has ended") {
+  const SlurmJob job{.id = "7", .step = SlurmStep{.id = "0"}};
+  const std::string heading = "gpu1\nPID      JOBID    STEPID   LOCALID GLOBALID\n";
+  const std::string look = heading + "213      7        2        0       0       \n";
+  CHECK(shows_task_ended(look, job, "gpu1"));
+  CHECK(shows_task_ended(look + "150 7 0 - -\n152 7 0 1 1\n", job, "gpu1"));
+  CHECK(!shows_task_ended(look + "151 7 0 0 0\n", job, "gpu1"));
+  CHECK(!shows_task_ended(look + "151 7 0+1 0 0\n", job, "gpu1"));
+  CHECK(!shows_task_ended(look, job, "gpu2"));
+  CHECK(!shows_task_ended(heading, job, "gpu1"));
 }
 
 TEST_CASE("a voter votes once in a term, and only when it has lost the server itself") {

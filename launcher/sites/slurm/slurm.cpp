@@ -108,6 +108,22 @@ Duration grace_left(std::string_view description, std::int64_t now) {
   return std::max<std::int64_t>(time("EndTime").value_or(0) - now, 0) * 1s;
 }
 
+// The step that asks must be listed itself, or the list proves nothing.
+bool shows_task_ended(std::string_view listing, const SlurmJob& job, const std::string& host) {
+  const std::vector<std::string> lines = split(listing, '\n');
+  if (!job.step || std::ranges::count(lines, host) == 0) return false;
+  bool lists_tasks = false;
+  for (const std::string& line : lines) {
+    // PID JOBID STEPID LOCALID GLOBALID
+    std::vector<std::string> fields = split(line, ' ');
+    std::erase(fields, "");
+    if (fields.size() != 5 || fields[1] != job.id || fields[3] != "0") continue;
+    if (fields[2].substr(0, fields[2].find('+')) == job.step->id) return false;
+    lists_tasks = true;
+  }
+  return lists_tasks;
+}
+
 std::string munge_socket_in(std::string_view configuration) {
   constexpr std::string_view key = "authinfo=";
   constexpr std::string_view option = "socket=";

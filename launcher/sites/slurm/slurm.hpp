@@ -56,6 +56,10 @@ std::string why_slurm_ends(const SlurmJob& job, std::string_view description);
 // From the same fields, with times in seconds since 1970.
 Duration grace_left(std::string_view description, std::int64_t now);
 
+// From what `uname -n` and `scontrol listpids` printed in another step of the job: whether that was
+// on the host, and this step's first task there is gone.
+bool shows_task_ended(std::string_view listing, const SlurmJob& job, const std::string& host);
+
 // From the text of slurm.conf; empty if it names none.
 std::string munge_socket_in(std::string_view configuration);
 

@@ -127,6 +127,29 @@ bool slurm_manages_gpus(const std::string& node) {
   return contains("," + scontrol_field(description.value_or(""), "Gres"), ",gpu:");
 }
 
+// Only a node's own slurmd knows its tasks, so a small step asks there. The sockets show an agent
+// that is no task of this step, or has outlived its wrapper.
+bool has_slurm_task_ended(const SlurmJob& job, const std::string& host, const std::string& id) {
+  if (!job.step) return false;
+  std::vector<std::string> command{"env"};
+  // srun would take this step's layout for its own.
+  for (const std::string& entry : environment_entries()) {
+    const std::string name = entry.substr(0, entry.find('='));
+    const bool finds_cluster = name.starts_with("SLURM_CONF") || name == "SLURM_JWT";
+    if ((name.starts_with("SLURM_") || name.starts_with("SRUN_")) && !finds_cluster)
+      command.insert(command.end(), {"-u", name});
+  }
+  const bool is_slurms_name = std::ranges::count(job.step->hosts, host) > 0;
+  const std::string node = is_slurms_name ? host : host.substr(0, host.find('.'));
+  command.insert(command.end(),
+                 {"srun", "--jobid=" + job.id, "--nodelist=" + node, "--nodes=1", "--ntasks=1",
+                  "--overlap", "--mem=0", "--gres=none", "--mpi=none", "--input=none", "--chdir=/",
+                  "--immediate=10", "--job-name=ddprun-look", "sh", "-c",
+                  R"(uname -n && scontrol listpids "$0" && cat /proc/net/unix)", job.id});
+  const std::optional<std::string> listing = run_tool(command, Clock::now() + 5 * tool_timeout);
+  return listing && shows_task_ended(*listing, job, host) && !contains(*listing, id);
+}
+
 Verdict with_slurms_reason(Verdict verdict, const SlurmJob& job) {
   if (verdict.exit_code() != exit_code::signal_base + SIGTERM || !verdict.stopped()) return verdict;
   Cause& cause = verdict.causes.front();

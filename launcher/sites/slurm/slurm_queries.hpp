@@ -35,6 +35,10 @@ Verdict requeued_if_out_of_time(Verdict verdict, const SlurmJob& job);
 // Whether Slurm hands out this node's GPUs, so that a job has only those that it was given.
 bool slurm_manages_gpus(const std::string& node);
 
+// Whether Slurm shows that this step's task on the host has ended, and with it the agent with that
+// id. A node that does not answer shows nothing.
+bool has_slurm_task_ended(const SlurmJob& job, const std::string& host, const std::string& id);
+
 // Rewords a stop that was Slurm's doing.
 Verdict with_slurms_reason(Verdict verdict, const SlurmJob& job);
 
