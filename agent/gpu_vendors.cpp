@@ -1,19 +1,17 @@
-#include <algorithm>
-#include <array>
-
+#include "agent/accelerators/amd/amd.hpp"
 #include "agent/accelerators/nvidia/nvidia.hpp"
 #include "agent/accelerators/vendor.hpp"
 
 namespace ddprun {
 
-// Where none is installed, the first one explains why there are no GPUs.
+// NVIDIA wins a tie, and where there are no GPUs it explains why. Looking for its libraries takes
+// time, so it is asked only if it has a rival.
 const GpuVendor& gpu_vendor() {
-  static const GpuVendor* const chosen = [] {
-    const std::array vendors{&nvidia()};
-    const auto* const found = std::ranges::find_if(vendors, &GpuVendor::is_installed);
-    return found == vendors.end() ? vendors.front() : *found;
+  static const GpuVendor& chosen = []() -> const GpuVendor& {
+    const GpuVendor::Presence rival = amd().presence();
+    return rival != GpuVendor::Presence::none && rival > nvidia().presence() ? amd() : nvidia();
   }();
-  return *chosen;
+  return chosen;
 }
 
 }  // namespace ddprun

@@ -33,10 +33,10 @@ std::vector<std::string> describe_holders(const std::vector<GpuPin>& pins) {
     if (holders.empty()) continue;
     const GpuProcess& largest = *std::ranges::max_element(holders, {}, &GpuProcess::bytes);
     warnings.push_back(fmt::format(
-        "GPU {} is already held by pid {}{}{}; end it, or choose other GPUs with "
-        "CUDA_VISIBLE_DEVICES",
-        pin.gpu.entry, largest.pid, largest.bytes == 0 ? "" : " (" + size_text(largest.bytes) + ")",
-        holders.size() == 1 ? "" : fmt::format(" and {} more", holders.size() - 1)));
+        "GPU {} is already held by pid {}{}{}; end it, or choose other GPUs with {}", pin.gpu.entry,
+        largest.pid, largest.bytes == 0 ? "" : " (" + size_text(largest.bytes) + ")",
+        holders.size() == 1 ? "" : fmt::format(" and {} more", holders.size() - 1),
+        gpu_vendor().visibility_variable()));
   }
   return warnings;
 }

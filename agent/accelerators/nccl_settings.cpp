@@ -6,6 +6,7 @@
 #include <array>
 #include <vector>
 
+#include "agent/accelerators/vendor.hpp"
 #include "agent/process/proc_fs.hpp"
 #include "rendezvous/base/text.hpp"
 
@@ -23,10 +24,11 @@ std::string account_home() {
 // NCCL_CONF_FILE replaces the user's file, which NCCL looks for in the account's home or, in later
 // releases, in $HOME.
 std::vector<std::string> nccl_conf_files() {
-  constexpr const char* site_file = "/etc/nccl.conf";
+  const std::string name = gpu_vendor().collectives_file();
+  const std::string site_file = "/etc/" + name;
   const std::string named = environment_variable("NCCL_CONF_FILE").value_or("");
   if (!named.empty()) return {named, site_file};
-  return {account_home() + "/.nccl.conf", environment_variable("HOME").value_or("") + "/.nccl.conf",
+  return {account_home() + "/." + name, environment_variable("HOME").value_or("") + "/." + name,
           site_file};
 }
 

@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "agent/accelerators/vendor.hpp"
 #include "rendezvous/base/formatting.hpp"
 #include "rendezvous/base/text.hpp"
 
@@ -15,8 +16,9 @@ Pinning pin_workers(const VisibleGpus& visible, int workers, const protocol::Gpu
   for (const int position : share.positions) {
     if (position < std::ssize(visible.gpus)) gpus.push_back(visible.gpus[position]);
   }
-  const std::string supply = counted(std::ssize(visible.gpus), "GPU") +
-                             (visible.inherited ? " in CUDA_VISIBLE_DEVICES" : "");
+  const std::string supply =
+      counted(std::ssize(visible.gpus), "GPU") +
+      (visible.inherited ? fmt::format(" in {}", gpu_vendor().visibility_variable()) : "");
   if (share.workers_wanting > 0) {
     return {.shortage = fmt::format("{}, counting other nodes on this machine, but {}",
                                     counted(share.workers_wanting, "worker"), supply)};

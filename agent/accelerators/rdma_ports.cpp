@@ -73,6 +73,15 @@ std::string nccl_hca_list() {
   return is_off ? "^" : find_nccl_setting("NCCL_IB_HCA").value;
 }
 
+std::string port_report(const std::vector<GpuFault>& faults) {
+  std::string lines;
+  for (const GpuFault& fault : faults) {
+    lines += fmt::format("port {}\t{}\t{}\n", static_cast<int>(fault.severity), fault.text,
+                         fault.advice);
+  }
+  return lines;
+}
+
 RdmaPort RdmaPorts::read_port(std::string name, const std::string& path) {
   RdmaPort port{std::move(name), read_word(path + "/state"), read_word(path + "/phys_state"),
                 read_word(path + "/link_layer"), read_word(path + "/rate")};

@@ -32,6 +32,9 @@ bool is_selected(const std::string& port, std::string_view hca_list);
 // block.
 std::string nccl_hca_list();
 
+// The faults as a vendor's reporter prints them.
+std::string port_report(const std::vector<GpuFault>& faults);
+
 // Polls a machine's RDMA ports, and detects faults by comparing successive readings.
 class RdmaPorts {
  public:

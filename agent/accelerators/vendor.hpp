@@ -14,6 +14,8 @@ namespace ddprun {
 
 inline constexpr const char* gpu_reporter_word = "--report-gpus";
 inline constexpr const char* with_ports_word = "ports";
+// Tells a worker that has a GPU whose it is.
+inline constexpr const char* gpu_vendor_variable = "DDPRUN_GPU_VENDOR";
 
 struct GpuSurvey {
   std::string host;
@@ -22,6 +24,7 @@ struct GpuSurvey {
   std::function<void()> on_slow;
   // If the machine has GPUs and this gives a warning, the job does without them.
   std::function<std::optional<std::string>()> why_withheld;
+  bool insists = false;  // the job has asked for GPUs in so many words
 };
 
 // All that ddprun needs from one maker of GPUs. A driver may hang or crash, so whatever calls one
@@ -32,12 +35,21 @@ class GpuVendor {
 
   virtual ~GpuVendor() = default;
 
-  virtual bool is_installed() const = 0;
+  // How much of this maker a machine shows. The one that shows most is the machine's.
+  enum class Presence {
+    none,
+    traces,     // GPUs that are integrated, or hidden from this process
+    libraries,  // of a driver that may load on first use
+    gpus,
+  };
+  virtual Presence presence() const = 0;
 
   // The program with which users look at their GPUs.
   virtual const char* status_tool() const = 0;
-  // The variable that limits a process to some GPUs.
+  // The variable that limits a process to some GPUs. Of several, the one that decides here.
   virtual const char* visibility_variable() const = 0;
+  // The name of the file in which a site sets NCCL's variables.
+  virtual const char* collectives_file() const = 0;
   // For a GPU that needs a reset, a driver that does not answer, and GPUs that do not join their
   // fabric.
   virtual const char* reset_advice() const = 0;
@@ -53,6 +65,8 @@ class GpuVendor {
   // What keeps a worker, or another agent, to these GPUs.
   virtual Variables variables_for(const GpuPin& pin) const = 0;
   virtual Variables variables_for(const std::string& list, const VisibleGpus& all) const = 0;
+  // What gives this process a list that joins several tasks' values of visibility_variable().
+  virtual Variables variables_for_pool(const std::string& list) const = 0;
 
   // What is wrong with a GPU now, the worst first. `before` is its previous reading, and
   // `usual_links` the number of links to other GPUs that should work.
@@ -75,7 +89,7 @@ class GpuVendor {
   virtual std::optional<int> run_helper(std::string_view word) const = 0;
 };
 
-// This machine's. agent/gpu_vendors.cpp has the table.
+// This machine's. agent/gpu_vendors.cpp chooses it.
 const GpuVendor& gpu_vendor();
 
 }  // namespace ddprun

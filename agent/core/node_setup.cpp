@@ -102,8 +102,8 @@ VisibleGpus survey_gpus(const AgentConfig& config, const std::function<void()>& 
         "--gpus-per-node, or give --device cpu",
         config.host);
   };
-  return vendor.survey(
-      {config.host, config.driver_patience(), config.refuses_faulty_gpus, on_slow, why_withheld});
+  return vendor.survey({config.host, config.driver_patience(), config.refuses_faulty_gpus, on_slow,
+                        why_withheld, config.device == DeviceChoice::cuda});
 }
 
 Cause unfit_node_cause(const std::string& host, const GpuFault& fault) {

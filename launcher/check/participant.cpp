@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <functional>
 #include <future>
 
 #include <fmt/core.h>
 
+#include "agent/accelerators/vendor.hpp"
 #include "launcher/check/check_runner.hpp"
 #include "launcher/check/key_value_client.hpp"
 #include "launcher/check/links.hpp"
@@ -25,6 +27,15 @@ constexpr Duration time_to_load = 60s;
 
 int number_in(const char* variable) {
   return parse_number<int>(environment_variable(variable).value_or("")).value_or(0);
+}
+
+// The probe has no code for AMD's GPUs, so it is run as a worker that has none.
+bool give_up_amd_gpu() {
+  if (!environment_variable("DDPRUN_GPU_INDEX") ||
+      environment_variable(gpu_vendor_variable) != "amd")
+    return false;
+  unsetenv("DDPRUN_GPU_INDEX");
+  return true;
 }
 
 class Participant {
@@ -59,6 +70,12 @@ class Participant {
     profile.first_rank = rank_;
     profile.workers = number_in("LOCAL_WORLD_SIZE");
     profile.assigns_gpus = has_gpu_;
+    if (passes_over_gpu_) {
+      profile.faults.push_back(
+          {.text = "RCCL is not tested, since the probe runs on the CPU beside AMD GPUs",
+           .advice = "test it with rccl-tests",
+           .is_problem = false});
+    }
     if (std::error_code ignored; !std::filesystem::exists(options_.probe, ignored)) {
       profile.no_probe = "this build of ddprun has no probe";
     } else if (const Answer answer = run_probe({options_.probe, "--libraries"}, {}, time_to_load);
@@ -164,6 +181,7 @@ class Participant {
   int rank_ = number_in("RANK");
   int node_ = number_in("GROUP_RANK");
   bool is_leader_;  // the first rank on its node, which reports for the node
+  bool passes_over_gpu_ = give_up_amd_gpu();
   bool has_gpu_ = environment_variable("DDPRUN_GPU_INDEX").has_value();
   Duration patience_;
   KeyValueClient store_;

@@ -50,8 +50,6 @@ std::string describe_nvlinks(const GpuInventory& inventory) {
   return tally(counts);
 }
 
-constexpr const char* out_of_service = "see dmesg and nvidia-smi there, and take it out of service";
-
 Fault fault_of(const GpuFault& fault) {
   return {"its " + fault.text, fault.advice, fault.severity != Severity::notice};
 }
@@ -59,6 +57,8 @@ Fault fault_of(const GpuFault& fault) {
 std::vector<Fault> find_gpu_faults(const GpuInventory& inventory, const GpuInventory& before) {
   if (!inventory.problem.empty())
     return {{"its GPUs cannot be listed: " + inventory.problem, gpu_vendor().driver_advice()}};
+  const std::string out_of_service =
+      fmt::format("see dmesg and {} there, and take it out of service", gpu_vendor().status_tool());
   std::vector<Fault> faults;
   if (const std::string text = describe_unlisted(inventory); !text.empty())
     faults.push_back({text, out_of_service});

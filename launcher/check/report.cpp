@@ -27,7 +27,7 @@ struct Property {
 
 constexpr auto properties = std::to_array<Property>({
     {"driver", "driver", &Profile::driver},
-    {"CUDA", "cuda", &Profile::cuda},
+    {"CUDA", "cuda", &Profile::cuda, true},
     {"libraries", "libraries", &Profile::libraries},
     {"GPUs", "gpus", &Profile::gpus},
     {"NVLinks", "nvlinks", &Profile::nvlinks, true},

@@ -1,4 +1,5 @@
-"""Machines with stand-ins for NVIDIA's libraries, and a real GPU that stands for several."""
+"""Machines with stand-ins for NVIDIA's libraries or for AMD's driver, and a real GPU that stands
+for several."""
 
 import os
 import shutil
@@ -100,3 +101,67 @@ class Port:
     def set(self, name, value):
         (self.folder / "new").write_text(f"{value}\n")
         (self.folder / "new").rename(self.folder / name)
+
+
+MI300X, RADEON, INTEGRATED = 90402, 110000, 100306
+AMD_LISTS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+_MOUNT_AMD = """set -e
+for name in null zero urandom tty pts shm; do mount --rbind /dev/$name "$0/dev/$name"; done
+mount --rbind "$0/dev" /dev
+mount --bind "$0/virtual" /sys/devices/virtual
+for each in pci:bus/pci cpu:devices/system/cpu class:class; do
+    [ ! -d "$0/${each%:*}" ] || mount --bind "$0/${each%:*}" "/sys/${each#*:}"
+done
+exec "$@"
+"""
+
+
+class AmdMachine:
+    """The files of AMD's driver. A command sees them, and no other GPU's, after `enter`."""
+
+    def __init__(self, folder, *targets):
+        self.folder, self.dev, self.count = folder, folder / "dev", 0
+        for name in ("dri", "pts", "shm"):
+            (self.dev / name).mkdir(parents=True)
+        for name in ("null", "zero", "urandom", "tty", "kfd"):
+            (self.dev / name).touch()
+        (self.dev / "fd").symlink_to("/proc/self/fd")
+        (self.dev / "stdout").symlink_to("/proc/self/fd/1")
+        as_root = ["--user", "--map-root-user"] if os.geteuid() else []
+        self.enter = ["unshare", *as_root, "--mount", "sh", "-c", _MOUNT_AMD, str(folder)]
+        self._add_node(0, 0, cpu_cores_count=2, simd_count=0)
+        for target in targets:
+            self.add(target)
+
+    @staticmethod
+    def uuid(index):
+        return f"GPU-{0xA0 + index:x}00000000000000"
+
+    def render_node(self, index):
+        return self.dev / f"dri/renderD{128 + index}"
+
+    def add(self, target, card=None, partition=0):
+        """The partitions of one card have its UUID and its place on the bus."""
+        index, self.count = self.count, self.count + 1
+        card = index if card is None else card
+        self._add_node(
+            index + 1,
+            1000 + index,
+            cpu_cores_count=0,
+            simd_count=1216,
+            simd_per_cu=4,
+            gfx_target_version=target,
+            location_id=(0x10 + card) << 8 | partition,
+            domain=0,
+            drm_render_minor=128 + index,
+            unique_id=0 if target == INTEGRATED else int(self.uuid(card)[4:], 16),
+        )
+        self.render_node(index).touch()
+
+    def _add_node(self, number, gpu_id, **properties):
+        node = self.folder / f"virtual/kfd/kfd/topology/nodes/{number}"
+        node.mkdir(parents=True)
+        (node / "gpu_id").write_text(f"{gpu_id}\n")
+        (node / "name").write_text("ip discovery\n" if gpu_id else "\n")
+        (node / "properties").write_text("".join(f"{k} {v}\n" for k, v in properties.items()))

@@ -62,9 +62,7 @@ class GpuReporter {
     // An Xid goes before the reading that shows its effects, and helps to judge them.
     relay_events();
     tell(lines + "ports\n");
-    for (const GpuFault& fault : ports_ ? ports_->look() : std::vector<GpuFault>())
-      tell(fmt::format("port {}\t{}\t{}\n", static_cast<int>(fault.severity), fault.text,
-                       fault.advice));
+    if (ports_) tell(port_report(ports_->look()));
     tell("end\n");
   }
 

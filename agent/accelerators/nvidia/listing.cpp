@@ -129,14 +129,6 @@ DeviceFiles count_device_files() {
   return files;
 }
 
-// Running ddprun a second time is a tenth of a launch, which a machine without the driver is
-// spared. This loads nothing: glibc looks for the file, and gives an error only if there is none.
-bool lacks_libraries() {
-  return std::ranges::all_of(std::array{"libnvidia-ml.so.1", "libcuda.so.1"}, [](const char* name) {
-    return dlopen(name, RTLD_LAZY | RTLD_NOLOAD) == nullptr && dlerror() != nullptr;
-  });
-}
-
 struct ChildAnswer {
   std::string text;
   std::string problem;  // completes "NVML ..."
@@ -166,10 +158,18 @@ ChildAnswer ask_child(const char* word, Duration timeout, const std::function<vo
 
 }  // namespace
 
+// Running ddprun a second time is a tenth of a launch, which a machine without the driver is
+// spared. This loads nothing: glibc looks for the file, and gives an error only if there is none.
+bool lacks_nvidia_libraries() {
+  return std::ranges::all_of(std::array{"libnvidia-ml.so.1", "libcuda.so.1"}, [](const char* name) {
+    return dlopen(name, RTLD_LAZY | RTLD_NOLOAD) == nullptr && dlerror() != nullptr;
+  });
+}
+
 GpuInventory list_gpus(Duration timeout, const std::function<void()>& on_slow) {
   const DeviceFiles files = count_device_files();
   if (files.allowed == 0 && files.withheld > 0) return {.known = true};
-  if (files.allowed == 0 && lacks_libraries()) return {};
+  if (files.allowed == 0 && lacks_nvidia_libraries()) return {};
   const ChildAnswer answer = ask_child(list_gpus_word, timeout, on_slow);
   if (!answer.problem.empty()) return {.problem = "NVML " + answer.problem, .is_silent = true};
   return parse_description(answer.text, files.allowed);

@@ -28,4 +28,6 @@ inline constexpr const char* count_gpus_word = "--count-cuda-gpus";
 int print_gpu_list();
 int print_cuda_count();
 
+bool lacks_nvidia_libraries();
+
 }  // namespace ddprun

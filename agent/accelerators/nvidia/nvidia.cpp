@@ -19,10 +19,16 @@ constexpr const char* order_variable = "CUDA_DEVICE_ORDER";
 
 class Nvidia : public GpuVendor {
  public:
-  bool is_installed() const override { return access("/dev/nvidiactl", F_OK) == 0; }
+  // On a machine without a screen, the device files may appear only when a library first asks.
+  Presence presence() const override {
+    if (access("/dev/nvidiactl", F_OK) == 0) return Presence::gpus;
+    if (lacks_nvidia_libraries()) return Presence::none;
+    return access("/sys/module/nvidia", F_OK) == 0 ? Presence::gpus : Presence::libraries;
+  }
 
   const char* status_tool() const override { return "nvidia-smi"; }
   const char* visibility_variable() const override { return "CUDA_VISIBLE_DEVICES"; }
+  const char* collectives_file() const override { return "nccl.conf"; }
   const char* reset_advice() const override { return ddprun::reset_advice; }
   const char* driver_advice() const override {
     return "see nvidia-smi and dmesg there; a driver that was upgraded needs a reboot. To run "
@@ -64,7 +70,8 @@ class Nvidia : public GpuVendor {
   }
 
   Variables variables_for(const GpuPin& pin) const override {
-    Variables variables{{visibility_variable(), pin.visible_devices}};
+    Variables variables{{visibility_variable(), pin.visible_devices},
+                        {gpu_vendor_variable, "nvidia"}};
     if (pin.sets_pci_order) variables[order_variable] = "PCI_BUS_ID";
     return variables;
   }
@@ -75,6 +82,10 @@ class Nvidia : public GpuVendor {
     const std::string own_order = environment_variable(order_variable).value_or("FASTEST_FIRST");
     if (!list.empty()) variables[order_variable] = all.inherited ? own_order : "PCI_BUS_ID";
     return variables;
+  }
+
+  Variables variables_for_pool(const std::string& list) const override {
+    return {{visibility_variable(), list}};
   }
 
   std::vector<GpuFault> judge(const std::string& gpu, const GpuReading& reading,

@@ -32,8 +32,9 @@ def _torch() -> Any:
 
 
 def is_reachable() -> bool:
-    """Not if PyTorch was linked with the runtime's static library."""
-    return hasattr(_runtime, "cudaStreamQuery")
+    """Not if PyTorch was linked with the runtime's static library, nor under ROCm. There any CUDA
+    runtime is another library's, and HIP's hipStreamQuery adds to the stream that it asks about."""
+    return hasattr(_runtime, "cudaStreamQuery") and not _torch().version.hip
 
 
 def is_capturing() -> bool:

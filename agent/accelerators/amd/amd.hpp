@@ -1,0 +1,9 @@
+#pragma once
+
+#include "agent/accelerators/vendor.hpp"
+
+namespace ddprun {
+
+const GpuVendor& amd();
+
+}  // namespace ddprun
