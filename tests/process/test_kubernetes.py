@@ -176,11 +176,14 @@ def test_a_replaced_pod_rejoins_the_others(jobs, nodes, lost, how):
 @pytest.mark.full
 def test_a_pod_beyond_nnodes_is_a_spare(jobs):
     jobs.start(indexed_job(3), UNTIL_GO)
-    pods = {index_of(pod): (name_of(pod), log) for pod, log in jobs.logs(3)}
-    pods[0][1].wait_for("attempt 0 rank 0 of 2")
-    pods[2][1].wait_for("spare")
-    jobs.kill(pods[1][0])
-    pods[2][1].wait_for("attempt 1 rank 1 of 2")
+    # Whichever pod comes last is the spare.
+    roles = {
+        log.wait_for("attempt 0 rank . of 2|spare")[0]: (name_of(pod), log)
+        for pod, log in jobs.logs(3)
+        if index_of(pod) != 0
+    }
+    jobs.kill(roles["attempt 0 rank 1 of 2"][0])
+    roles["spare"][1].wait_for("attempt 1 rank 1 of 2")
     # A pod that came after the end would wait for a job that is gone.
     *_, (_, replacement) = jobs.logs(4)
     replacement.wait_for("spare")
