@@ -59,9 +59,10 @@ GpuGrant grant_gpus(const service::Offer& offer, const service::GpuRequest& requ
     return grant;
   }
 
-  std::string refusal = fmt::format("has {} of {} free{}, and the job needs {}", grant.gpus.size(),
-                                    counted(std::ssize(usable), "GPU"),
-                                    request.allowed ? " within CUDA_VISIBLE_DEVICES" : "", needed);
+  std::string refusal = fmt::format(
+      "has {} of {} free{}, and the job needs {}", grant.gpus.size(),
+      counted(std::ssize(usable), "GPU"),
+      request.allowed ? fmt::format(" within {}", gpu_vendor().visibility_variable()) : "", needed);
   for (const std::string& warning : grant.warnings) refusal += "; " + warning;
   for (const auto& [holder, entries] : by_holder) {
     refusal += fmt::format("; job {} holds GPU {}", holder, join(entries, ","));

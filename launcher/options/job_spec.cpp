@@ -36,7 +36,8 @@ WorkerCount read_worker_count(const Setting& setting) {
   if (setting.value == "cpu") return {WorkerCount::Kind::per_cpu};
   if (setting.value == "auto") return {WorkerCount::Kind::automatic};
   if (setting.value == "xpu")
-    throw UsageError("ddprun counts only NVIDIA GPUs; give --nproc-per-node the number of XPUs");
+    throw UsageError(
+        "ddprun counts only NVIDIA and AMD GPUs; give --nproc-per-node the number of XPUs");
   const int number = parse_number<int>(trim(setting.value)).value_or(0);
   if (number < 1 || number > protocol::max_workers_per_node) {
     reject(setting,

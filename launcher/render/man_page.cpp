@@ -44,6 +44,9 @@ Otherwise it is that of the environment that ddprun is installed in, or the firs
 .B CUDA_VISIBLE_DEVICES
 The GPUs that workers may be given, in order.
 .TP
+.BR ROCR_VISIBLE_DEVICES ", " HIP_VISIBLE_DEVICES
+The same for AMD GPUs. The second counts within the first, and replaces CUDA_VISIBLE_DEVICES.
+.TP
 .BR GLOO_SOCKET_IFNAME ", " NCCL_SOCKET_IFNAME
 Checked and kept if set; otherwise chosen where that is needed.
 .SH SIGNALS

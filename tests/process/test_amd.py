@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 
 import pytest
 
@@ -16,6 +17,7 @@ from harness.gpus import (
     Port,
     machine,
 )
+from harness.paths import DDPRUN, TRAIN
 
 ROCR, HIP, CUDA = AMD_LISTS
 # Each variable that is unset shows as "-".
@@ -248,3 +250,33 @@ def test_pytorch_does_not_fall_back_to_the_cpu_unnoticed(ddprun, amd, hip, hides
     node = ddprun.run(ddprun.script("count.py", text), env={"BUILT_FOR_HIP": hip}, exit_code=code)
     assert words in node.stderr if words else "GPU, but" not in node.stderr, node
     assert node.stderr.count("not built for ROCm") == (hip is None)
+
+
+def test_train_runs_on_the_cpu_and_says_so(ddprun, amd):
+    amd(MI300X, MI300X)
+    node = ddprun.run(TRAIN, "--generated", "--steps", 2)
+    assert node.stderr.count("no code for AMD GPUs") == 1 and "Gloo" in node.stdout, node
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("cluster", ["linuxproc", "cgroup"], indirect=True)
+def test_slurms_gpus_are_used_with_or_without_its_cgroups(request, cluster, on_login, tmp_path):
+    gpus = AmdMachine(tmp_path / "amd", *[MI300X] * 4)
+    for index in range(4):
+        gpus.render_node(index).unlink()
+        gpus.render_node(index).symlink_to(cluster.directory / f"gpu{index}")
+    worker = shlex.join([*gpus.enter, str(DDPRUN), *SHOW_PIN])
+    holder = on_login(
+        "srun -w node1 --gres=gpu:2 sh -c 'echo holding; until [ -e go ]; do sleep 0.1; done'"
+    )
+    holder.wait_for("holding")
+    layouts = ["--gres=gpu:2"]
+    if request.node.callspec.params["cluster"] == "linuxproc":
+        layouts.append("-n2 --gpus-per-task=1")
+    for layout in layouts:
+        shell = on_login(f"srun -N1 -w node1 {layout} {worker}")
+        assert shell.wait() == 0, shell
+        rows = [row.split(" ")[2:] for row in pins(shell.stdout, 6)]
+        assert rows == [["0,1", str(i), str(i), uuid(2 + i)] for i in range(2)], shell
+    (tmp_path / "go").touch()
+    assert holder.wait() == 0

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <cstdio>
+
 #include <fmt/core.h>
 
 #include "ddprun/error.hpp"
@@ -47,6 +49,15 @@ Placement read_placement() {
   }
   if (placement.agent_socket.empty() && !placement.gpu_index && finds_gpu_by_itself())
     placement.gpu_index = 0;
+  if (placement.gpu_index && environment_variable("DDPRUN_GPU_VENDOR") == "amd") {
+    placement.gpu_index.reset();
+    placement.gpu_uuid.clear();
+    if (placement.rank == 0) {
+      std::fputs(
+          "warning: ddprun's runtime has no code for AMD GPUs, so this program runs on the CPU\n",
+          stderr);
+    }
+  }
   return placement;
 }
 

@@ -63,7 +63,8 @@ void take_up(const std::map<int, Loan>& loans) {
   }
   sched_setaffinity(0, sizeof(cpus), &cpus);
   if (const auto gpus = pool_gpus(lists); !gpus.empty()) {
-    setenv(gpu_vendor().visibility_variable(), join(gpus, ",").c_str(), 1);
+    for (const auto& [name, value] : gpu_vendor().variables_for_pool(join(gpus, ",")))
+      setenv(name.c_str(), value.c_str(), 1);
   }
 }
 

@@ -21,8 +21,8 @@ std::optional<std::string> specific_advice(const RankState& absent) {
                                               : absent.snapshot.gpu_advice;
   }
   if (absent.waits_for_gpu() && !absent.is_stopped()) {
-    return "a kernel on that GPU hangs, or is very long: CUDA_LAUNCH_BLOCKING=1 shows which. If it "
-           "is always the same GPU, see dmesg there";
+    return "a kernel on that GPU hangs, or is very long: CUDA_LAUNCH_BLOCKING=1 (on AMD, "
+           "AMD_SERIALIZE_KERNEL=3) shows which. If it is always the same GPU, see dmesg there";
   }
   const bool is_on_its_way_out = absent.snapshot.has_left && !absent.is_stopped();
   switch (is_on_its_way_out ? Activity::exited : absent.snapshot.activity) {

@@ -115,7 +115,7 @@ class _Standby:
                 give_up(f"import {name} raised {type(error).__name__}: {error}")
             cuda = sys.modules.get("torch.cuda")
             if cuda is not None and cuda.is_initialized():
-                give_up(f"import {name} starts CUDA, which would take memory from the running job")
+                give_up(f"import {name} starts the GPU, and would take the running job's memory")
         sys.meta_path.remove(lookout)
         sys.path[:] = path
 
