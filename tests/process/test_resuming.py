@@ -267,6 +267,27 @@ def test_train_comes_to_the_weights_of_an_unbroken_run(ddprun):
     )
 
 
+def test_train_on_a_gpu_resumes_from_copies_that_it_did_not_wait_for(ddprun, gpus):
+    words = ["--data", ROOT / "tests/stored/checkpoint-1/data", "--hidden", 8, "--batch-size", 16]
+    words += ["--schedule", "constant"]
+    flags = ["--nproc-per-node", 2, "--checkpoint-dir"]
+    node = ddprun.start(*flags, "saved", "train", *words, "--steps", 10**9, env=gpus)
+    wait_until(lambda: any(ddprun.directory.glob("saved/*/sealed")), "a snapshot")
+    node.signal(signal.SIGKILL)
+    node.wait()
+    wait_until(lambda: not ddprun.survivors(), "the workers to go")
+    total = 5 + max(int(each.name.split("-")[1]) for each in ddprun.directory.glob("saved/step-*"))
+    resumed = ddprun.run(*flags, "saved", "train", *words, "--steps", total, env=gpus)
+    assert "resuming at step" in resumed.stderr and "Stand-in GPU" in resumed.stdout
+    # With a folder of its own, train uses no State.
+    own = ["--steps", total, "--checkpoint-dir", "own"]
+    ddprun.run("--nproc-per-node", 2, "train", *words, *own, env=gpus)
+    parts = ddprun.directory.glob(f"saved/step-{total}-*/*.distcp")
+    arrays = max((each.read_bytes() for each in parts), key=len)
+    tensors = safetensors.numpy.load_file(max(ddprun.directory.glob("own/*.safetensors"))).values()
+    assert all(each.tobytes() in arrays for each in tensors)
+
+
 ON_GPU = """import os, time, torch, ddprun
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
 torch.cuda.set_device(device)

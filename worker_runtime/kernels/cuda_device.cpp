@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <exception>
 #include <thread>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -26,6 +27,27 @@ void verify_uuid(const Placement& placement, const cudaUUID_t& actual) {
         placement.gpu_uuid, found));
   }
 }
+
+class CudaDownload : public Download {
+ public:
+  CudaDownload(const CudaDevice& device, Event began, Event ended)
+      : device_(device), began_(std::move(began)), ended_(std::move(ended)) {}
+
+  // In the usual mode, a query would spoil a graph that the program's thread is capturing.
+  bool has_ended() override {
+    device_.select();
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    check_cuda(cudaThreadExchangeStreamCaptureMode(&mode), "cudaThreadExchangeStreamCaptureMode");
+    return has_happened(ended_);
+  }
+
+  Duration delay() const override { return time_between(began_, ended_); }
+
+ private:
+  const CudaDevice& device_;
+  Event began_;
+  Event ended_;
+};
 
 }  // namespace
 
@@ -72,11 +94,36 @@ void CudaDevice::release(void* memory) noexcept {
 
 // The next launch would take an error that is left here for its own.
 void CudaDevice::pin(void* memory, std::size_t bytes) {
-  if (cudaHostRegister(memory, bytes, cudaHostRegisterPortable) != cudaSuccess) cudaGetLastError();
+  if (cudaHostRegister(memory, bytes, cudaHostRegisterPortable) == cudaSuccess) {
+    pinned_.insert(memory);
+  } else {
+    cudaGetLastError();
+  }
 }
 
 void CudaDevice::unpin(void* memory) noexcept {
-  if (is_safe_to_free() && cudaHostUnregister(memory) != cudaSuccess) cudaGetLastError();
+  if (pinned_.erase(memory) > 0 && is_safe_to_free() && cudaHostUnregister(memory) != cudaSuccess)
+    cudaGetLastError();
+}
+
+std::unique_ptr<Download> CudaDevice::begin_download(char* to_host,
+                                                     const std::vector<Buffer>& arrays) {
+  if (!pinned_.contains(to_host)) return ComputeDevice::begin_download(to_host, arrays);
+  select();
+  if (!download_stream_) download_stream_ = make_stream(false);
+  cudaStream_t own = download_stream_.get();
+  make_wait(own, events_.record(stream()));
+  Event began = events_.record(own);
+  for (const Buffer& array : arrays) {
+    if (array.bytes() == 0) continue;
+    check_cuda(cudaMemcpyAsync(to_host, array.data, array.bytes(), cudaMemcpyDeviceToHost, own),
+               "cudaMemcpyAsync");
+    to_host += array.bytes();
+  }
+  Event ended = events_.record(own);
+  // Any later kernel may change what is being copied.
+  make_wait(stream(), ended);
+  return std::make_unique<CudaDownload>(*this, std::move(began), std::move(ended));
 }
 
 // Freeing waits for the whole GPU, with no deadline. During an exception the process is about to

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <functional>
+#include <memory>
+#include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "worker_runtime/kernels/cuda_events.hpp"
 #include "worker_runtime/kernels/kernels.hpp"
@@ -37,6 +40,8 @@ class CudaDevice : public ComputeDevice {
   Kernels& kernels() override;
   void pin(void* memory, std::size_t bytes) override;
   void unpin(void* memory) noexcept override;
+  std::unique_ptr<Download> begin_download(char* to_host,
+                                           const std::vector<Buffer>& arrays) override;
 
   // The current device belongs to a thread, and a new thread starts with device 0.
   void select() const;
@@ -57,6 +62,9 @@ class CudaDevice : public ComputeDevice {
   Duration timeout_;
   std::string name_;
   Stream stream_{nullptr, nullptr};
+  Stream download_stream_{nullptr, nullptr};
+  EventPool events_;
+  std::set<void*> pinned_;
   std::unique_ptr<Kernels> kernels_;
   Waiter* waiter_ = nullptr;
   bool is_stuck_ = false;

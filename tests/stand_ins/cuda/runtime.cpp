@@ -39,7 +39,7 @@ void copy_strictly(void* to, const void* from, size_t bytes, cudaMemcpyKind kind
   require_device_range(is_upload ? to : from, bytes, "cudaMemcpyAsync");
   require(!is_device_memory(is_upload ? from : to),
           "cudaMemcpyAsync got a device pointer for a host one");
-  require(stream->steps.empty(),
+  require(stream->steps.empty() || is_pinned(is_upload ? from : to),
           "a copy of pageable memory waits for its stream, with no deadline");
   if (!is_upload) std::memset(to, 0xff, bytes);
   enqueue(stream, "cudaMemcpyAsync", [=] { return std::memcpy(to, from, bytes) != nullptr; });
