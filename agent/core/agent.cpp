@@ -210,7 +210,7 @@ class Agent {
     if (config_.slurm.signals_everyone && !is_stop(signal) && signal != SIGWINCH) {
       workers_->unless_broadcast(signal, [this, signal] { on_signal(signal); });
     } else if (signal == SIGTERM && is_sigterm_for_node_) {
-      handle(StopSignal{signal, true});
+      handle(StopSignal{signal, true, config_.is_replaced});
     } else {
       on_signal(signal);
     }

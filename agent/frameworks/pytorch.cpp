@@ -1,4 +1,7 @@
+#include <algorithm>
+
 #include "agent/frameworks/framework.hpp"
+#include "rendezvous/base/text.hpp"
 
 namespace ddprun {
 
@@ -26,6 +29,10 @@ void add_pytorch_variables(const WorkerContext& worker, Environment& environment
   environment["TORCHELASTIC_ERROR_FILE"] = place.error_file;
   environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = config.stop_signal_names;
   environment.try_emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+  if (config.shares_threads) {
+    std::string& threads = environment["OMP_NUM_THREADS"];
+    threads = std::to_string(std::max(1, parse_number<int>(threads).value_or(1) / node.workers));
+  }
   if (node.workers > 1) environment.try_emplace("OMP_NUM_THREADS", "1");
   // PyTorch 2.10 and earlier leave NCCL's flight recorder off. Later ones default to this size.
   if (place.pin && !config.python_hook_directory.empty() &&

@@ -35,6 +35,7 @@ struct Prepared {};
 struct StopSignal {
   int signal = 0;
   bool is_for_this_node = false;  // an elastic job then goes on without it
+  bool is_replaced = false;       // and a job of a fixed size waits for the node that follows it
 };
 struct Reprieved {  // the scheduler that stops the job gives it this much longer
   Duration left{};

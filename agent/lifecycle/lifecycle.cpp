@@ -217,7 +217,7 @@ void Lifecycle::on(Prepared /*prepared*/) {
 
 // Only a second SIGINT means "now": schedulers send SIGTERM twice and still expect the grace.
 void Lifecycle::on(StopSignal stop) {
-  if (stop.is_for_this_node && can_drain()) {
+  if (stop.is_for_this_node && can_drain(stop.is_replaced)) {
     drain(stop.signal);
     return;
   }

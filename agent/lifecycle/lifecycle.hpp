@@ -103,7 +103,7 @@ class Lifecycle {
   void on(const lifecycle::SchedulerAnswered& answer) { succession_.on_scheduler(answer, now_); }
   void on(protocol::Drain release);
   void advance_succession();
-  bool can_drain() const;
+  bool can_drain(bool is_replaced) const;
   void drain(int signal);
   TimePoint drain_deadline() const;
 

@@ -68,8 +68,11 @@ void Lifecycle::advance_succession() {
 }
 
 // A spare leaves at once, unless it has a server to hand over.
-bool Lifecycle::can_drain() const {
-  return join_.terms.nodes.min < join_.terms.nodes.max && has_started() && !stop_ && !verdict_ &&
+bool Lifecycle::can_drain(bool is_replaced) const {
+  const protocol::NodeRange nodes = join_.terms.nodes;
+  const bool can_go_on =
+      nodes.min < nodes.max || (is_replaced && nodes.max > 1 && join_.terms.may_restart());
+  return can_go_on && has_started() && !stop_ && !verdict_ &&
          (resume_state_ || join_.hosts_server || drain_);
 }
 

@@ -179,7 +179,7 @@ RunPlan plan_run(const JobSpec& spec, const Installation& installation,
                .meeting_advice = spec.meeting_advice};
   AgentConfig& config = plan.agent;
   config.notes = spec.notes;
-  config.is_replaced = spec.is_replaced;
+  config.is_replaced = config.rendezvous.hands_names_on = spec.is_replaced;
   config.shares_threads = spec.shares_threads;
   config.host = net::host_name();
   plan.endpoint_source = plan_rendezvous(spec, config);

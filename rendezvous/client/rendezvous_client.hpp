@@ -87,6 +87,7 @@ class RendezvousClient {
   UserCheck identify(const net::Stream& link, const protocol::Join& join);
   void on_canvass(std::unique_ptr<net::Stream> caller, const protocol::Canvass& canvass);
   std::optional<protocol::Message> on_visitor(const net::Stream& link, const protocol::Join& join);
+  void look_for_replacement(const protocol::Voter& voter);
   bool keeps_to_itself(const protocol::Message& message);
   void stop_serving();
 
@@ -126,6 +127,7 @@ class RendezvousClient {
   std::string secret_;  // the roster's
   bool is_home_shared_ = false;
   bool was_elected_ = false;
+  TimePoint next_look_up_;  // of the endpoint's name, while its server does not answer
   std::list<std::optional<PeerCall>> calls_;
   std::unique_ptr<net::Stream> caller_;  // while its canvass is being answered
   std::optional<Herald> herald_;

@@ -36,6 +36,9 @@ struct RendezvousConfig {
   // If the endpoint's port is taken the server moves to one of these, and agents search them all.
   std::vector<int> spare_ports;
 
+  // The site gives a node's name to another, at a new address, only after it has ended that node.
+  bool hands_names_on = false;
+
   // How nodes without a key show that they are the same user's.
   std::string home_secret;
   std::optional<std::string> munge_socket;  // set under Slurm

@@ -1,12 +1,15 @@
 // The part of a RendezvousClient that carries an election's messages, and serves after winning one.
 
+#include <algorithm>
 #include <system_error>
 #include <utility>
 
 #include "rendezvous/client/node_check.hpp"
 #include "rendezvous/client/rendezvous_client.hpp"
 #include "rendezvous/coordinator/admission.hpp"
+#include "rendezvous/net/background.hpp"
 #include "rendezvous/net/tls.hpp"
+#include "rendezvous/protocol/timing.hpp"
 
 namespace ddprun {
 namespace {
@@ -84,6 +87,7 @@ void RendezvousClient::call(const protocol::Voter& voter, protocol::Canvass canv
                    calls_.erase(place);
                    auto* const ballot = answer ? std::get_if<protocol::Ballot>(&*answer) : nullptr;
                    if (ballot == nullptr) {
+                     look_for_replacement(voter);
                      // An address that floats, or that every node holds for a service, is local
                      // here too. A server asks only nodes that it sees at the voter's address.
                      const bool is_here = link_ || voter.host == own_host_;
@@ -94,6 +98,22 @@ void RendezvousClient::call(const protocol::Voter& voter, protocol::Canvass canv
                      handlers_.on_answer(voter, protocol::Ballot{.from = ballot->from}, false);
                    }
                  });
+}
+
+// A server whose name now leads elsewhere counts as one whose address a replacement has taken.
+void RendezvousClient::look_for_replacement(const protocol::Voter& voter) {
+  if (!plan_.hands_names_on || link_ || voter.id != last_server_.id ||
+      Clock::now() < next_look_up_ || std::ranges::count(resolution_.addresses, voter.address) == 0)
+    return;
+  next_look_up_ = Clock::now() + timing::call;
+  net::run_in_background(
+      loop_, lifetime_, [host = plan_.endpoint.host] { return net::resolve(host); },
+      [this, voter](const net::Resolution& found) {
+        if (link_ || found.addresses.empty() ||
+            std::ranges::count(found.addresses, voter.address) > 0)
+          return;
+        handlers_.on_answer(voter, protocol::Ballot{.from = "a replacement"}, false);
+      });
 }
 
 // Whoever is not of this job learns only which agent has the port.
@@ -120,8 +140,9 @@ std::optional<protocol::Message> RendezvousClient::on_visitor(const net::Stream&
                                                               const protocol::Join& join) {
   if (secret_.empty()) return std::nullopt;
   if (link_) return linked_to_;
-  if (link.remote_address() != last_server_.address) return std::nullopt;
-  if (join.found_gone != last_server_.id) return protocol::Inquiry{last_server_};
+  const bool has_its_name = plan_.hands_names_on && join.host == last_server_.host;
+  if (link.remote_address() != last_server_.address && !has_its_name) return std::nullopt;
+  if (join.found_gone != last_server_.id && !has_its_name) return protocol::Inquiry{last_server_};
   const UserCheck check = identify(link, join);
   if (!check.refusal &&
       (check.is_proven || (!is_home_shared_ && join.terms.program == own_program_)))

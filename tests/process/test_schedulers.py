@@ -179,3 +179,12 @@ def test_dry_run_shows_what_pbs_would_start(ddprun, in_pbs):
 def test_a_missing_tool_is_an_error_and_not_a_job_of_one_node(ddprun, in_pbs):
     env = in_pbs("a", "b") | {"PATH": ddprun.directory, "PBS_EXEC": ddprun.directory}
     assert "pbsdsh is not on PATH" in ddprun.run("/bin/true", env=env, exit_code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("threads", "options", "each"), [(8, [], 4), (3, [], 3), (8, ["--env", "OMP_NUM_THREADS"], 8)]
+)
+def test_workers_share_the_threads_that_pbs_gives_a_node(ddprun, in_pbs, threads, options, each):
+    env = in_pbs("a") | {"NCPUS": 8, "OMP_NUM_THREADS": threads}
+    node = ddprun.run(*options, "--nproc-per-node", 2, "printenv", "OMP_NUM_THREADS", env=env)
+    assert node.stdout.split() == [str(each)] * 2

@@ -143,6 +143,23 @@ def test_a_replaced_pod_rejoins_from_another_address(ddprun, pods, lost):
     assert job[1].report["attempts"] == 2
 
 
+@pytest.mark.parametrize("deleted", [0, 1])
+def test_the_job_waits_for_the_pod_that_follows_a_deleted_one(ddprun, pods, deleted):
+    both = pods("train-0", "train-1")
+    publish(both)
+    command = ["--nnodes", 2, "--max-restarts", 1, *WAIT]
+    job = Job([pod.start_indexed(*command) for pod in both])
+    job.ready(1)
+    job[deleted].signal(signal.SIGTERM)
+    assert job[deleted].wait() == 143
+    (both[deleted],) = pods(f"train-{deleted}")
+    publish(both)
+    job.nodes[deleted] = both[deleted].start_indexed(*command)
+    job[deleted].wait_for(f"ready {deleted} ")
+    ddprun.go()
+    assert [node.wait() for node in job.nodes] == [0, 0], job
+
+
 def test_deleting_every_pod_stops_the_job(pods):
     three = pods("train-0", "train-1", "train-2")
     publish(three)
@@ -203,3 +220,21 @@ def test_sagemaker_meets_by_its_file_and_gets_a_failures_reason(ddprun, network)
     for failure in failures:
         text = failure.read_text()
         assert len(text) <= 1024 and "root cause: rank 1 on algo-2" in text and "the end" in text
+
+
+def test_either_of_two_pods_is_replaced_while_it_hosts_the_server(ddprun, pods):
+    both = pods("train-0", "train-1")
+    publish(both)
+    command = ["--nnodes", 2, "--max-restarts", 2, *WAIT]
+    job = Job([pod.start_indexed(*command) for pod in both])
+    job.ready(1)
+    for lost in (0, 1):
+        job[lost].signal(signal.SIGKILL)
+        job[lost].wait()
+        (both[lost],) = pods(f"train-{lost}")
+        publish(both)
+        job.nodes[lost] = both[lost].start_indexed(*command)
+        job[lost].wait_for(f"ready {lost} ")
+        job[1 - lost].wait_for("^ready", 2)
+    ddprun.go()
+    assert [node.wait() for node in job.nodes] == [0, 0], job
