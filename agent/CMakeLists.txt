@@ -27,6 +27,14 @@ add_library(ddprun_agent STATIC
   core/site_check.cpp
   core/time_limit.cpp
   core/worker_group.cpp
+  core/worker_group_ending.cpp
+  frameworks/mpi.cpp
+  frameworks/mpi/allgather.cpp
+  frameworks/mpi/layout.cpp
+  frameworks/mpi/pmi.cpp
+  frameworks/mpi/pmix_link.cpp
+  frameworks/mpi/pmix_server.cpp
+  frameworks/mpi/service.cpp
   frameworks/python_hook.cpp
   frameworks/pytorch.cpp
   gpu_vendors.cpp
@@ -58,6 +66,8 @@ add_library(ddprun_agent STATIC
   observe/failure_inspector.cpp
   observe/gpu_watch.cpp
   observe/memory_watch.cpp
+  observe/mpi_watch.cpp
+  observe/native_calls.cpp
   observe/native_stacks.cpp
   observe/progress_tracker.cpp
   observe/progress_watcher.cpp

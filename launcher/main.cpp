@@ -7,6 +7,7 @@
 #include <map>
 
 #include "agent/accelerators/vendor.hpp"
+#include "agent/frameworks/mpi/pmix_server.hpp"
 #include "agent/process/init.hpp"
 #include "launcher/backends/call_back.hpp"
 #include "launcher/backends/node_main.hpp"
@@ -85,6 +86,7 @@ int launch(const std::vector<std::string>& words) {
     return gpu_vendor().run_reporter({words.begin() + 1, words.end()});
   if (first == check::participant_word)
     return check::run_participant({words.begin() + 1, words.end()});
+  if (first == mpi::pmix_server_word) return mpi::run_pmix_server({words.begin() + 1, words.end()});
   if (first == "--through-srun") return run_as_srun_wrapper(words);
 
   const CommandLine line = parse_command_line(words, environment_variable);

@@ -22,6 +22,7 @@ add_library(ddprun_rendezvous STATIC
   analysis/hangs/init_mistakes.cpp
   analysis/hangs/job_snapshot.cpp
   analysis/hangs/mismatch.cpp
+  analysis/hangs/native_waits.cpp
   analysis/hangs/stacks.cpp
   analysis/hangs/stall.cpp
   analysis/hangs/stall_text.cpp

@@ -51,6 +51,7 @@ struct AgentConfig {
   protocol::Timeouts timeouts;
   StoreHost store = StoreHost::agent;
   bool checks_network = true;
+  bool serves_mpi = true;
 
   std::optional<int> workers;  // absent: one for each GPU
   int workers_without_gpus = 1;

@@ -13,7 +13,6 @@
 #include "agent/observe/diagnosis.hpp"
 #include "agent/observe/stop_failures.hpp"
 #include "agent/output/worker_output.hpp"
-#include "agent/process/proc_fs.hpp"
 #include "rendezvous/analysis/causes.hpp"
 #include "rendezvous/base/formatting.hpp"
 #include "rendezvous/base/text.hpp"
@@ -58,7 +57,7 @@ WorkerGroup::WorkerGroup(net::EventLoop& loop, Console& console, const AgentConf
                  {.catch_up =
                       [this] {
                         keeper_.read_now();
-                        socket_.catch_up();
+                        catch_up();
                       },
                   .on_examined = [this](auto reports) { on_examined(std::move(reports)); },
                   .on_slow =
@@ -162,8 +161,26 @@ void WorkerGroup::on_logs_opened(LogFiles logs) {
   spawn_all();
 }
 
+void WorkerGroup::catch_up() {
+  socket_.catch_up();
+  if (mpi_) mpi_->service().catch_up();
+}
+
+void WorkerGroup::serve_mpi() {
+  if (!config_.serves_mpi || plan_.assignment.world_size == 1) return;
+  const std::string& scratch = workspace_.scratch.path();
+  mpi_.emplace(loop_, console_, workers_, plan_.assignment, config_.host,
+               scratch.empty() ? "/tmp" : scratch, emit_);
+}
+
 void WorkerGroup::spawn_all() {
   begin_watching();
+  try {
+    serve_mpi();
+  } catch (const std::system_error& error) {
+    on_not_spawned(0, error.code().value());
+    return;
+  }
 
   std::map<int, Command> standbys;
   for (Worker& worker : workers_) {
@@ -196,12 +213,13 @@ void WorkerGroup::warm_up(const NodePlan& guess) {
   preloader_.emplace(loop_, config_, workspace_.cgroups, keeper_, workers_, std::move(standbys));
 }
 
-Command WorkerGroup::command_for(Worker& worker) const {
+Command WorkerGroup::command_for(Worker& worker) {
   const int local_rank = worker.facts.local_rank;
   worker.files.error_file = logs_.workers[local_rank].error_file;
   if (!scratch_prefix_.empty())
     worker.files.crash_file = fmt::format("{}{}.crash", scratch_prefix_, local_rank);
   return command_at(plan_, {.local_rank = local_rank,
+                            .mpi_port = mpi_ ? mpi_->service().port() : 0,
                             .error_file = worker.files.error_file,
                             .crash_file = worker.files.crash_file});
 }
@@ -209,6 +227,7 @@ Command WorkerGroup::command_for(Worker& worker) const {
 Command WorkerGroup::command_at(const NodePlan& plan, WorkerPlace place) const {
   const int local_rank = place.local_rank;
   place.agent_socket = socket_.address();
+  place.scratch_directory = workspace_.scratch.path();
   place.snapshot_socket = snapshots_.address();
   if (!config_.preload.empty() && !workspace_.scratch.path().empty())
     place.imports_file = fmt::format("{}/{}.imports", workspace_.scratch.path(), local_rank);
@@ -336,7 +355,7 @@ void WorkerGroup::on_exited(int local_rank, int wait_status, TimePoint at) {
                         .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0,
                         .at = at};
   // Handle the worker's last messages before its exit, above all a value that other ranks wait for.
-  socket_.catch_up();
+  catch_up();
   worker.facts.exit = exit;
   const Registrant* const trainer = worker.trainer();
   const bool has_error = trainer != nullptr && trainer->facts.error;
@@ -348,7 +367,8 @@ void WorkerGroup::on_exited(int local_rank, int wait_status, TimePoint at) {
     if (graceful_stop_) graceful_stop_->check();
   } else if (!exit.is_success()) {
     emit_(lifecycle::WorkerFailed{.settle = has_error || !is_isolated_crash(exit)});
-  } else if (const WorkerFacts facts = worker.collect_facts(); hides_failure(facts)) {
+  } else if (const WorkerFacts facts = worker.collect_facts();
+             hides_failure(facts) || (mpi_ && mpi_->on_finished(worker))) {
     emit_(lifecycle::WorkerFailed{.settle = true});
   } else {
     report_when_logged({facts.rank, logged_error(facts)}, Clock::now() + timing::longest_settling);
@@ -410,104 +430,6 @@ void WorkerGroup::fault(CauseKind kind, int code, const std::string& problem, st
                             .headline = text,
                             .summary = text,
                             .advice = std::move(advice)}});
-}
-
-void WorkerGroup::forward(int signal) {
-  if (const std::vector<int> skipped = forward_signal(workers_, signal); !skipped.empty()) {
-    console_.say(fmt::format("{} was not sent to {}: no handler for it there", signal_name(signal),
-                             rank_list(skipped)));
-  }
-}
-
-void WorkerGroup::unless_broadcast(int signal, net::Callback callback) {
-  broadcasts_.ask(signal, [callback = std::move(callback)](bool was_broadcast) {
-    if (!was_broadcast) callback();
-  });
-}
-
-void WorkerGroup::follow_window_size() {
-  for (const Worker& worker : workers_) {
-    for (const auto& channel : worker.channels) channel->follow_window_size();
-    if (!worker.is_alive() || worker.process.has_ended()) continue;
-    // A script gets it too, since what it runs just now may be only a passing command.
-    const int program = worker.training_pid();
-    if (program != worker.process.pid()) ProcessHandle::open(program).send(SIGWINCH);
-    worker.process.send(SIGWINCH);
-  }
-}
-
-void WorkerGroup::ask_to_end(lifecycle::AskToEnd request) {
-  const int signal = request.signal;
-  is_resizing_ = request.is_for_resize;
-  if (!request.after_failure && !is_resizing_) stop_signal_ = signal;
-  is_ending_ = true;
-  inspector_.cancel();
-  breakpoints_.release_all();
-  preloader_.reset();
-  time_limit_.reset();
-  const auto end_workers = [this, request](bool was_broadcast) {
-    snapshots_.end_attempt(request, lifetime_.guard([this, request, was_broadcast] {
-      if (is_sweeping_) return;
-      if (was_broadcast) {
-        wait_for_all_descendants();
-      } else {
-        stop_politely(request.signal, request.after_failure);
-      }
-    }));
-  };
-  if (request.after_failure) {
-    end_workers(false);
-  } else {
-    broadcasts_.ask(signal, end_workers);
-  }
-}
-
-// Every process was signalled. Wrappers die at once, so their programs can no longer be found
-// through them; wait for all descendants instead.
-void WorkerGroup::wait_for_all_descendants() {
-  if (is_sweeping_) return;
-  if (proc::children_of(keeper_.pid()).empty()) {
-    emit_(lifecycle::WorkersGone{});
-  } else {
-    descendants_poll_.after(20ms, [this] { wait_for_all_descendants(); });
-  }
-}
-
-void WorkerGroup::stop_politely(int signal, bool after_failure) {
-  if (keeper_is_lost_) {
-    emit_(lifecycle::WorkersGone{});
-    return;
-  }
-  graceful_stop_.emplace(loop_, workers_, signal, after_failure,
-                         [this] { emit_(lifecycle::WorkersGone{}); });
-  graceful_stop_->check();
-}
-
-void WorkerGroup::sweep(Duration linger, bool is_last) {
-  preloader_.reset();
-  is_ending_ = true;
-  is_sweeping_ = true;
-  for (const Worker& worker : workers_) {
-    const Registrant* const trainer = worker.trainer();
-    if (worker.is_alive() ||
-        (trainer != nullptr && !trainer->in_background && !trainer->process.has_ended()))
-      killed_.insert(worker.facts.rank);
-  }
-  if (graceful_stop_) graceful_stop_->cancel();
-  keeper_.sweep(linger, is_last);
-}
-
-void WorkerGroup::finish_output() {
-  for (const Worker& worker : workers_) {
-    for (const auto& channel : worker.channels) channel->finish();
-  }
-  const auto close = [this](const FilePair& files) {
-    for (const auto& file : files) {
-      if (file && !logs_.error) console_.close_log(file);
-    }
-  };
-  for (const LogFiles::OfWorker& worker : logs_.workers) close(worker.streams);
-  close(logs_.filtered);
 }
 
 }  // namespace ddprun

@@ -12,6 +12,7 @@
 #include "agent/inspect/node_inspector.hpp"
 #include "agent/observe/failure_inspector.hpp"
 #include "agent/observe/gpu_watch.hpp"
+#include "agent/observe/mpi_watch.hpp"
 #include "agent/observe/progress_watcher.hpp"
 #include "agent/observe/worker_socket.hpp"
 #include "agent/output/log_files.hpp"
@@ -54,6 +55,7 @@ class WorkerGroup {
   void deliver(const protocol::Posting& posting) {
     socket_.deliver(posting);
     snapshots_.deliver(posting);
+    if (mpi_) mpi_->service().deliver(posting);
   }
   void examine(bool settle);
   void survey(protocol::Survey request, std::vector<StoreWait> store_waits);
@@ -73,8 +75,10 @@ class WorkerGroup {
  private:
   void on_logs_opened(LogFiles logs);
   void spawn_all();
+  void serve_mpi();
+  void catch_up();
   void report_when_logged(const lifecycle::WorkerFinished& finished, TimePoint deadline);
-  Command command_for(Worker& worker) const;
+  Command command_for(Worker& worker);
   Command command_at(const NodePlan& plan, WorkerPlace place) const;
   bool wants_standbys() const;
   void begin_watching();
@@ -105,6 +109,7 @@ class WorkerGroup {
   std::deque<Worker> workers_;
   Breakpoints breakpoints_;
   WorkerSocket socket_;
+  std::optional<MpiWatch> mpi_;
   FailureInspector inspector_;
   std::optional<ProgressWatcher> watcher_;
   std::optional<GpuWatch> gpu_watch_;

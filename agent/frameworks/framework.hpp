@@ -16,6 +16,8 @@ struct WorkerPlace {
   std::optional<GpuPin> pin;
   std::string agent_socket;
   std::string snapshot_socket;  // empty in a job that has no use for snapshots
+  int mpi_port = 0;             // zero in a job of one rank
+  std::string scratch_directory;
   std::string error_file;
   std::string crash_file;
   std::string imports_file;  // for --preload, if a standby is to follow this worker
@@ -37,6 +39,7 @@ struct WorkerContext {
 // Each sets the variables by which one framework finds its place in the job. Any wrapper may start
 // any program, so every worker gets them all.
 void add_pytorch_variables(const WorkerContext& worker, Environment& environment);
+void add_mpi_variables(const WorkerContext& worker, Environment& environment);
 void add_python_hook(const WorkerContext& worker, Environment& environment);
 
 }  // namespace ddprun

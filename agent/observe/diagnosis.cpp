@@ -4,6 +4,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <cstdint>
 #include <map>
 
 #include <fmt/core.h>
@@ -116,13 +117,15 @@ class Diagnosis {
       not_started();
     } else if (trainer_.error) {
       reported_error(*trainer_.error);
+    } else if (worker.mpi.failure) {
+      failed_in_mpi(*worker.mpi.failure);
     } else if (worker.exit) {
       ended(*worker.exit);
     } else {
       still_there();
     }
     report_.may_yet_fail = report_.alive && trainer_.answers_questions && !trainer_.error &&
-                           !trainer_.left_at && !trainer_.ended_at &&
+                           !trainer_.left_at && !trainer_.ended_at && !worker.mpi.failure &&
                            worker.state == ProcessState::running;
     add_gpu_faults();
     report_.age = now - when_;
@@ -162,6 +165,8 @@ class Diagnosis {
       from_error(printed && error.blame != Blame::timed_out ? *printed : error, Finding::raised,
                  "was failed by PyTorch's watchdog");
       if (printed) report_.summary = printed->lines.front();
+    } else if (error.is_exit && worker_.mpi.stage != MpiFacts::Stage::unused) {
+      from_error(error, Finding::exited, fmt::format("exited with code {}", error.exit_code));
     } else if (error.is_exit) {
       from_error(
           error, Finding::exited,
@@ -181,6 +186,52 @@ class Diagnosis {
       // Its wrapper may mean to carry on, so this is a fault only if nothing better turns up.
       report_.finding = Finding::unwinding;
     }
+  }
+
+  void failed_in_mpi(const MpiFailure& failure) {
+    when_ = failure.at;
+    report_.exit_code = exit_code::failure;
+    switch (failure.kind) {
+      case MpiFailure::Kind::aborted: aborted_mpi(failure); break;
+      case MpiFailure::Kind::never_finalized:
+        set(Finding::exited, "exited without calling MPI_Finalize");
+        report_.has_left_mpi = true;
+        report_.evidence = last_lines();
+        report_.advice = "every rank must call it: look for an early return";
+        break;
+      case MpiFailure::Kind::misses_rank:
+        set(Finding::lost_peer,
+            fmt::format("waits in MPI for rank {}, which has exited", failure.number));
+        break;
+      case MpiFailure::Kind::unserved:
+        set(Finding::not_started, "cannot run on this MPI");
+        report_.exit_code = exit_code::cannot_run;
+        report_.summary = fmt::format("its MPI needs {}, which ddprun cannot serve", failure.text);
+        report_.evidence = {report_.summary};
+        report_.advice =
+            "ddprun serves a fixed world through PMI-1, or PMIx if libpmix.so.2 is installed; if "
+            "each worker is meant to use MPI alone, give --no-mpi";
+        break;
+    }
+  }
+
+  void aborted_mpi(const MpiFailure& abort) {
+    report_.exit_code = static_cast<std::uint8_t>(abort.number);
+    if (report_.exit_code == 0) report_.exit_code = exit_code::failure;
+    if (read_mpi_error(abort.text)) return;
+    set(Finding::exited, fmt::format("called MPI_Abort with code {}", abort.number));
+    report_.evidence = last_lines();
+  }
+
+  // MPI's own errors end in an abort, or in a plain exit.
+  bool read_mpi_error(const std::string& message) {
+    const Lines told = split(worker_.mpi.complaint + "\n" + message, '\n');
+    std::optional<WorkerError> error = fatal_mpi_error(recent(worker_.err, recent_remark));
+    if (!error) error = fatal_mpi_error(told);
+    if (!error) return false;
+    error->exit_code = report_.exit_code;
+    from_error(*error, Finding::exited, "was ended by an MPI error");
+    return true;
   }
 
   // In a chain of exceptions, the first shows whether this rank was the cause or a victim.
@@ -233,7 +284,7 @@ class Diagnosis {
       from_error(*handled, Finding::exited,
                  fmt::format("exited with code {} on an exception", exit.code));
       add_last_line_unless_shown();
-    } else {
+    } else if (worker_.mpi.stage != MpiFacts::Stage::joined || !read_mpi_error("")) {
       set(Finding::exited, fmt::format("exited with code {}", exit.code));
       read_last_words(program_end);
     }
@@ -292,6 +343,7 @@ class Diagnosis {
       if (auto printed = watchdogs_error(recent(worker_.err, longest_dump)))
         error = std::move(printed);
     }
+    if (!error) error = fatal_jax_error(lines);
     if (!error && !trainer_.left_at) error = traceback_before_abort(lines);
     if (error) {
       from_error(*error, Finding::raised, "raised an exception and aborted");

@@ -166,4 +166,29 @@ std::vector<std::string> crashed_thread_frames(const std::vector<std::string>& l
   return frames;
 }
 
+std::optional<protocol::WorkerError> fatal_mpi_error(const std::vector<std::string>& lines) {
+  const auto first = std::ranges::find_if(lines, [](const std::string& line) {
+    return contains(line, "Fatal error in ") || contains(line, "*** An error occurred in ");
+  });
+  if (first == lines.end()) return std::nullopt;
+  // The rest of MPICH's line, or the line of Open MPI's that names the error, is the same on
+  // every rank that has it.
+  const std::size_t begins = std::min(first->find("Fatal error in "), first->find("An error"));
+  std::string summary = replaced(first->substr(begins), ", error stack:", "");
+  const auto named =
+      std::find_if(first, lines.end(), [](auto& line) { return contains(line, "*** MPI_ERR_"); });
+  if (named != lines.end()) summary += ": " + named->substr(named->find("MPI_ERR_"));
+  // Only the first line is shown, and all are classified.
+  const std::vector<std::string> all(first, lines.end());
+  return protocol::WorkerError{.summary = summary + "\n" + join(all, " "), .lines = all};
+}
+
+std::optional<protocol::WorkerError> fatal_jax_error(const std::vector<std::string>& lines) {
+  constexpr std::string_view words = "JAX distributed service detected fatal errors";
+  const auto first = std::ranges::find_if(lines, [&](auto& line) { return contains(line, words); });
+  if (first == lines.end()) return std::nullopt;
+  const std::vector<std::string> all(first, lines.end());
+  return protocol::WorkerError{.summary = std::string(words) + "\n" + join(all, " "), .lines = all};
+}
+
 }  // namespace ddprun

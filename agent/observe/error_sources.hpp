@@ -29,4 +29,8 @@ std::optional<protocol::WorkerError> parse_error_file(std::string_view json);
 // The crashed thread's frames from a faulthandler dump, outermost first.
 std::vector<std::string> crashed_thread_frames(const std::vector<std::string>& lines);
 
+// What MPICH or Open MPI, and JAX's coordination service, print as they end a process.
+std::optional<protocol::WorkerError> fatal_mpi_error(const std::vector<std::string>& lines);
+std::optional<protocol::WorkerError> fatal_jax_error(const std::vector<std::string>& lines);
+
 }  // namespace ddprun

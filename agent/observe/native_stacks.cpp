@@ -113,6 +113,8 @@ struct Libdw {
   Call<bool(void*, Word*, bool*)> frame_pc{this, "dwfl_frame_pc"};
   Call<void*(void*, Word)> module_at{this, "dwfl_addrmodule"};
   Call<const char*(void*, Word)> symbol_at{this, "dwfl_module_addrname"};
+  Call<const char*(void*, void*, void*, void*, void*, void*, void*, void*)> path_of{
+      this, "dwfl_module_info"};
 };
 
 const Libdw& libdw() {
@@ -294,23 +296,47 @@ class NativeStacks::Unwinder {
     return session_ != nullptr;
   }
 
-  std::vector<std::string> stack_of(int thread) {
+  using Word = unwinding::Word;
+
+  // Outermost first.
+  std::vector<Word> addresses_of(int thread) {
     sample_ = unwinding::take_sample(pid_, thread, space_);
     if (sample_.pc == 0) return {};
     std::vector<Word> addresses;
     // It often fails at the outermost frame, and the others are good all the same.
     unwinding::libdw().frames(session_.get(), thread, take_frame, &addresses);
+    std::ranges::reverse(addresses);
+    return addresses;
+  }
+
+  std::vector<std::string> stack_of(int thread) {
     std::vector<std::string> names;
-    for (const Word address : addresses) {
+    for (const Word address : addresses_of(thread)) {
       if (const std::string& name = name_at(address); !name.empty()) names.push_back(name);
     }
-    std::ranges::reverse(names);
     return names;
   }
 
- private:
-  using Word = unwinding::Word;
+  std::string file_at(Word address) const {
+    const unwinding::Libdw& dw = unwinding::libdw();
+    void* const module = dw.module_at(session_.get(), address);
+    if (module == nullptr) return {};
+    const std::string path =
+        dw.path_of(module, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr);
+    return path.substr(path.rfind('/') + 1);
+  }
 
+  // libdw searches the whole symbol table for each.
+  const std::string& name_at(Word address) {
+    const auto [entry, is_new] = names_.try_emplace(address);
+    if (!is_new) return entry->second;
+    void* const module = unwinding::libdw().module_at(session_.get(), address);
+    const char* const symbol = module ? unwinding::libdw().symbol_at(module, address) : nullptr;
+    if (symbol) entry->second = unwinding::demangled(symbol);
+    return entry->second;
+  }
+
+ private:
   static bool find_thread(void* /*session*/, int /*thread*/, void* self, void** thread_data) {
     *thread_data = self;
     return true;
@@ -350,16 +376,6 @@ class NativeStacks::Unwinder {
     return addresses.size() < unwinding::most_frames ? 0 : 1;
   }
 
-  // libdw searches the whole symbol table for each.
-  const std::string& name_at(Word address) {
-    const auto [entry, is_new] = names_.try_emplace(address);
-    if (!is_new) return entry->second;
-    void* const module = unwinding::libdw().module_at(session_.get(), address);
-    const char* const symbol = module ? unwinding::libdw().symbol_at(module, address) : nullptr;
-    if (symbol) entry->second = unwinding::demangled(symbol);
-    return entry->second;
-  }
-
   int pid_;
   std::shared_ptr<const unwinding::AddressSpace> space_;
   std::unique_ptr<void, void (*)(void*)> session_{nullptr, nullptr};
@@ -383,5 +399,15 @@ std::map<int, std::vector<std::string>> NativeStacks::of_all_threads() {
 std::vector<std::string> NativeStacks::of_main_thread() {
   return unwinder_->refresh() ? unwinder_->stack_of(pid_) : std::vector<std::string>();
 }
+
+std::vector<NativeFrame> NativeStacks::frames_of_main_thread() {
+  std::vector<NativeFrame> frames;
+  if (!unwinder_->refresh()) return frames;
+  for (const std::uint64_t address : unwinder_->addresses_of(pid_))
+    frames.push_back({address, unwinder_->file_at(address)});
+  return frames;
+}
+
+std::string NativeStacks::function_at(std::uint64_t address) { return unwinder_->name_at(address); }
 
 }  // namespace ddprun

@@ -1,11 +1,17 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
 namespace ddprun {
+
+struct NativeFrame {
+  std::uint64_t address = 0;
+  std::string file;  // of its code, without the folder
+};
 
 // Unwinds another process's threads with libdw, which is loaded at run time. It happens in this
 // process because Yama lets only ancestors trace. For one thread at a time.
@@ -22,6 +28,11 @@ class NativeStacks {
   // trace. It blocks. C++ names are whole signatures, and frames without a symbol are left out.
   std::map<int, std::vector<std::string>> of_all_threads();
   std::vector<std::string> of_main_thread();
+
+  // Outermost first. Without names, which take long to find in a large library.
+  std::vector<NativeFrame> frames_of_main_thread();
+  // Of a frame that the last call gave; empty if it has no symbol.
+  std::string function_at(std::uint64_t address);
 
  private:
   class Unwinder;

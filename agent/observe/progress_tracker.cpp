@@ -18,8 +18,9 @@ bool has_worked(const ProgressSample& before, const ProgressSample& after, Durat
   const std::int64_t ticks = 3 + between / 250ms;  // of 10 ms
   const std::int64_t bytes = 4096 * (1 + between / 1s);
   const bool polls_lock = after.pulse && after.pulse->polls_lock;
+  const bool spins_in_mpi = after.mpi_site != 0 && after.mpi_site == before.mpi_site;
   return (after.last_output != before.last_output && !polls_lock) ||
-         differs(before.cpu_ticks, after.cpu_ticks, ticks) ||
+         (differs(before.cpu_ticks, after.cpu_ticks, ticks) && !spins_in_mpi) ||
          differs(before.io_bytes, after.io_bytes, bytes) ||
          (before.tcp_bytes && after.tcp_bytes &&
           differs(*before.tcp_bytes, *after.tcp_bytes, bytes));

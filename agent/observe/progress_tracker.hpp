@@ -19,6 +19,7 @@ struct ProgressSample {
   TimePoint last_output;
   std::uint64_t io_bytes = 0;
   std::optional<std::uint64_t> tcp_bytes;
+  std::uint64_t mpi_site = 0;  // names the MPI call that it was seen in
   bool shows_work = false;
 
   bool is_blind() const { return !pulse || !pulse->moves; }

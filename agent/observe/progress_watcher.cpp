@@ -21,6 +21,12 @@ std::optional<protocol::Pulse> pulse_of(const Worker& worker) {
   return trainer != nullptr && trainer->stream ? trainer->pulse : std::nullopt;
 }
 
+TimePoint last_output_of(const Worker& worker) {
+  TimePoint last;
+  for (const auto& channel : worker.channels) last = std::max(last, channel->tail().last_written());
+  return last;
+}
+
 ProgressSample sample_of(const Worker& worker, bool stands_still, const net::TcpSockets* traffic) {
   ProgressSample sample{.is_alive = worker.is_alive() && worker.process.pid() != 0,
                         .pulse = pulse_of(worker)};
@@ -35,8 +41,7 @@ ProgressSample sample_of(const Worker& worker, bool stands_still, const net::Tcp
     std::uint64_t& bytes = sample.tcp_bytes.emplace();
     for (const net::TcpSocket& socket : sockets_of(family, *traffic)) bytes += socket.bytes_moved;
   }
-  for (const auto& channel : worker.channels)
-    sample.last_output = std::max(sample.last_output, channel->tail().last_written());
+  sample.last_output = last_output_of(worker);
   return sample;
 }
 
@@ -63,9 +68,16 @@ ProgressWatcher::ProgressWatcher(net::EventLoop& loop, std::deque<Worker>& worke
 }
 
 void ProgressWatcher::poll() {
+  std::vector<int> in_mpi;
   for (Worker& worker : workers_) {
     if (Registrant* const trainer = worker.trainer()) trainer->ask_for_pulse();
+    // A look pauses the rank, so one that shows progress anyway is spared.
+    const bool moves = pulse_of(worker).value_or(protocol::Pulse()).moves &&
+                       !tracker_.stands_still(worker.facts.local_rank);
+    if (worker.is_in_mpi() && !moves && last_output_of(worker) < Clock::now() - interval_)
+      in_mpi.push_back(worker.training_pid());
   }
+  mpi_calls_.look_at(std::move(in_mpi));
   timer_.after(time_to_answer, [this] { collect(); });
 }
 
@@ -88,6 +100,7 @@ void ProgressWatcher::collect() {
     if (seems_idle && !traffic) traffic = net::list_connections();
     samples.push_back(
         sample_of(worker, tracker_.stands_still(local), seems_idle ? &*traffic : nullptr));
+    if (worker.is_in_mpi()) samples.back().mpi_site = mpi_calls_.site_of(worker.training_pid());
     const Registrant* const trainer = worker.trainer();
     is_any_blind = is_any_blind || samples.back().is_blind() ||
                    (trainer != nullptr && trainer->unanswered_polls >= polls_until_mute);
@@ -143,7 +156,8 @@ void ProgressWatcher::on_surveyed(int round, std::vector<RankSnapshot> ranks) {
     snapshot.still_for = std::min(tracker_.still_for(local, pulse_of(workers_[local])),
                                   snapshot.position.since_last_call.value_or(Duration::max()));
     snapshot.idle_for = std::min(snapshot.still_for, tracker_.idle_for(local));
-    snapshot.is_working = snapshot.idle_for < threshold_ / 2 && snapshot.has_answered;
+    snapshot.is_working = snapshot.idle_for < threshold_ / 2 &&
+                          (snapshot.has_answered || workers_[local].is_in_mpi());
     snapshot.is_idle = tracker_.is_idle(local);
     if (!snapshot.position.may_wait_in_store) continue;
     if (!to_store) to_store = net::list_connections(store_port_);

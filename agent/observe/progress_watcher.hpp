@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "agent/observe/native_calls.hpp"
 #include "agent/observe/progress_tracker.hpp"
 #include "agent/observe/ras_watch.hpp"
 #include "agent/observe/snapshot_taker.hpp"
@@ -38,6 +39,7 @@ class ProgressWatcher {
   EmitEvent emit_;
   std::function<bool()> is_held_;
   ProgressTracker tracker_;
+  MpiCallSampler mpi_calls_{loop_};
   std::optional<RasWatch> ras_;
   std::optional<SnapshotTaker> snapshot_taker_;
   std::vector<StoreWait> store_waits_;

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <csignal>
+#include <functional>
 
 #include "agent/observe/debuggers.hpp"
 #include "agent/observe/error_sources.hpp"
+#include "agent/observe/native_calls.hpp"
 #include "agent/process/proc_fs.hpp"
 #include "rendezvous/analysis/hangs/stacks.hpp"
 #include "rendezvous/net/deadline.hpp"
@@ -19,6 +21,7 @@ namespace {
 constexpr Duration answer_poll = 5ms;
 constexpr Duration time_to_dump = 100ms;
 constexpr Duration time_to_read = 600ms;
+constexpr Duration time_to_unwind = 1s;
 
 template <class T>
 void keep_last(std::vector<T>& values, std::size_t count) {
@@ -37,6 +40,32 @@ std::vector<std::string> dumped_stack(const std::string& file) {
   std::vector<std::string> frames = crashed_thread_frames(split(proc::read_file(file), '\n'));
   for (std::string& frame : frames) frame = replaced(trim(frame), " in ", ", in ");
   return frames;
+}
+
+// JAX also computes and compiles in its calls, so there only a blocked rank counts as waiting.
+void add_native_calls(std::vector<RankSnapshot>& snapshots, const std::vector<bool>& in_mpi) {
+  std::vector<int> pids;
+  for (std::size_t local = 0; local < snapshots.size(); ++local) {
+    const RankSnapshot& snapshot = snapshots[local];
+    const bool may_wait =
+        in_mpi[local] ? snapshot.activity != Activity::stopped
+                      : snapshot.activity == Activity::waiting && snapshot.position.groups.empty();
+    pids.push_back(may_wait && snapshot.position.call.empty() ? snapshot.pid : 0);
+  }
+  if (std::ranges::all_of(pids, std::logical_not())) return;
+  const auto calls = net::within(time_to_unwind, [pids, in_mpi] {
+    std::vector<SeenCall> found(pids.size());
+    for (std::size_t local = 0; local < pids.size(); ++local) {
+      if (pids[local] != 0) found[local] = find_native_call(pids[local], in_mpi[local]);
+    }
+    return found;
+  });
+  for (std::size_t local = 0; calls && local < snapshots.size(); ++local) {
+    const SeenCall& call = (*calls)[local];
+    if (call.kind == NativeCall::none) continue;
+    snapshots[local].position.call = call.name;
+    snapshots[local].position.native_call = call.kind;
+  }
 }
 
 void trim(Position& position, std::size_t most) {
@@ -174,8 +203,11 @@ void SnapshotTaker::read_stacks() {
     snapshots_[local].activity = Activity::exited;
     snapshots_[local].doing = "gone: " + worker.status().state;
   }
-  const auto read = [snapshots = snapshots_, dumps = dump_files(workers_),
+  std::vector<bool> in_mpi;
+  for (const Worker& worker : workers_) in_mpi.push_back(worker.is_in_mpi());
+  const auto read = [snapshots = snapshots_, dumps = dump_files(workers_), in_mpi,
                      debug_ranks = debug_ranks_]() mutable {
+    add_native_calls(snapshots, in_mpi);
     const TimePoint deadline = Clock::now() + timing::debugger;
     bool can_read = true;
     for (std::size_t local = 0; local < snapshots.size(); ++local) {

@@ -198,6 +198,7 @@ void WorkerSocket::await_exit(const Worker& worker, Registrant& registrant) {
 void WorkerSocket::on_answer(Worker& worker, Registrant& registrant, protocol::Answer answer) {
   registrant.owes_answer = false;
   registrant.has_answered = true;
+  registrant.swallows_sigterm = answer.swallows_sigterm;
   // An exception that was in flight once stays the best account of this rank.
   const std::optional<protocol::WorkerError>& known = registrant.facts.answer.in_flight;
   const bool is_news = answer.in_flight && (!known || known->summary != answer.in_flight->summary ||

@@ -44,6 +44,9 @@ void GracefulStop::check() {
 
 void GracefulStop::tend(const Worker& worker, Target& target) const {
   if (!target.process.has_ended()) {
+    // After MPI_Abort a rank only waits for its launcher to kill it.
+    const std::optional<MpiFailure>& failure = worker.facts.mpi.failure;
+    if (failure && failure->kind == MpiFailure::Kind::aborted) target.process.send(SIGKILL);
     target.last_seen = Clock::now();
     return;
   }
@@ -92,6 +95,11 @@ void GracefulStop::ask(const Worker& worker, Target& target, int pid) const {
       if (proc::signals_of(child).may_catch(signal_) && !runs_in_background(child))
         target.heirs.push_back(ProcessHandle::open(child));
     }
+  }
+  const Registrant* const trainer = worker.trainer();
+  if (after_failure_ && trainer != nullptr && trainer->swallows_sigterm &&
+      trainer->process.pid() == pid) {
+    target.process.send(SIGKILL);
   }
   target.process.send(proc::signals_of(pid).ignores(signal_) ? SIGTERM : signal_);
   target.process.send(SIGCONT);

@@ -67,7 +67,7 @@ int Worker::training_pid() const {
 }
 
 bool Worker::is_busy() const {
-  if (!is_alive()) return false;
+  if (!is_alive() || facts.mpi.failure) return false;
   if (process.pid() == 0) return true;
   const Registrant* const registrant = trainer();
   return (registrant == nullptr || !registrant->facts.error) &&

@@ -35,6 +35,7 @@ struct Registrant {
   bool owes_answer = false;
   bool has_answered = false;
   bool tells_progress = false;
+  bool swallows_sigterm = false;
   int stack_signal = 0;
   int unanswered_polls = 0;
   bool owes_position = false;
@@ -57,6 +58,8 @@ struct Worker {
 
   // The keeper was asked to spawn the worker, and has not reported an exit or a spawn failure.
   bool is_alive() const { return is_ordered && !facts.exit && facts.spawn_error == 0; }
+
+  bool is_in_mpi() const { return is_alive() && facts.mpi.stage == MpiFacts::Stage::joined; }
 
   // The registrant that does the training: a live one in the foreground, else any live one, else
   // the last. Null if there is none.

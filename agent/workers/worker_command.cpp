@@ -14,7 +14,7 @@
 namespace ddprun {
 namespace {
 
-constexpr std::array frameworks{add_pytorch_variables, add_python_hook};
+constexpr std::array frameworks{add_pytorch_variables, add_mpi_variables, add_python_hook};
 
 // Libraries expect SLURM_PROCID and the like to describe the rank, not the agent's Slurm task.
 void describe_as_slurm_task(Environment& environment, const protocol::Assignment& node) {
@@ -79,9 +79,15 @@ Command worker_command(const AgentConfig& config, const protocol::Assignment& as
 // Removes the attempt's variables, with which a preloaded module could join or disturb the running
 // attempt. The hook recognises a standby by the absence of the last one listed.
 Command standby_command(Command worker) {
-  constexpr std::array<std::string_view, 6> of_an_attempt{
-      "MASTER_PORT=",    "TORCHELASTIC_RESTART_COUNT=", "TORCHELASTIC_ERROR_FILE=",
-      "DDPRUN_ATTEMPT=", "DDPRUN_CRASH_FILE=",          "DDPRUN_AGENT_SOCKET="};
+  constexpr std::array<std::string_view, 9> of_an_attempt{"PMI_PORT=",
+                                                          "PMIX_NAMESPACE=",
+                                                          "PMIX_SERVER_URI",
+                                                          "MASTER_PORT=",
+                                                          "TORCHELASTIC_RESTART_COUNT=",
+                                                          "TORCHELASTIC_ERROR_FILE=",
+                                                          "DDPRUN_ATTEMPT=",
+                                                          "DDPRUN_CRASH_FILE=",
+                                                          "DDPRUN_AGENT_SOCKET="};
   std::erase_if(worker.environment, [&](const std::string& entry) {
     return std::ranges::any_of(of_an_attempt, [&](auto name) { return entry.starts_with(name); });
   });

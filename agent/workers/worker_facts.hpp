@@ -38,6 +38,24 @@ struct StreamTail {
   TimePoint last_written;
 };
 
+// Why a rank cannot go on in its MPI world.
+struct MpiFailure {
+  enum class Kind { aborted, never_finalized, misses_rank, unserved };
+
+  Kind kind = Kind::aborted;
+  int number = 0;    // an abort's code, or the rank that is missed
+  std::string text;  // an abort's message, or what ddprun does not serve
+  TimePoint at;
+};
+
+struct MpiFacts {
+  enum class Stage { unused, joined, finalized };
+
+  Stage stage = Stage::unused;
+  std::optional<MpiFailure> failure;
+  std::string complaint;  // the latest that Open MPI has had ddprun print
+};
+
 enum class ProcessState { running, paused, dying };
 
 struct WorkerFacts {
@@ -52,6 +70,7 @@ struct WorkerFacts {
   int dying_signal = 0;  // if it is dumping core
   std::optional<TrainerFacts> trainer;
   bool is_yet_to_answer = false;
+  MpiFacts mpi;
   StreamTail out;
   StreamTail err;
   std::optional<protocol::WorkerError> recorded_error;  // from torch's @record

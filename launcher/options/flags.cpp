@@ -94,6 +94,8 @@ constexpr auto flag_table = std::to_array<Flag>({
      torchrun},
     {program_group, "local-rank-arg", into<&Line::local_rank_flag>, "hyphen|underscore",
      "pass --local-rank=N or --local_rank=N first"},
+    {program_group, "no-mpi", into<&Line::no_mpi>, "",
+     "let each worker use MPI alone, not as one world"},
     {program_group, "no-python-hook", into<&Line::no_python_hook>, "",
      "add nothing to Python workers"},
     {program_group, "checkpoint-dir", into<&Line::checkpoint_dir>, "DIR",

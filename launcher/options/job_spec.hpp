@@ -74,6 +74,7 @@ struct JobSpec : ClusterOptions {
   Option<read_choice<store_hosts>> store;
   Switch standalone;
   Switch no_network_check;
+  Switch no_mpi;
   Switch sync;
   Switch detach;
 

@@ -111,6 +111,7 @@ void plan_program(const JobSpec& spec, const Installation& installation,
   }
   spec.local_rank_flag.apply_to(config.program.local_rank_flag);
   spec.role.apply_to(config.role);
+  config.serves_mpi = !spec.no_mpi;
 
   if (spec.no_python_hook) return;
   const std::filesystem::path hook = installation.libexec / "python";

@@ -213,6 +213,9 @@ constexpr auto table = std::to_array<ErrorText>({
     {"timed out initializing process group", timed_out, "some ranks never initialised"},
     {"wait timeout after...keys", timed_out, "some ranks never reached this point of the set-up"},
     {"nccluniqueid from", timed_out, "rank 0 never published the NCCL id: see what it was doing"},
+    {"has not called jax.distributed.initialize", timed_out, "some ranks never initialised"},
+    {"jax distributed service detected fatal errors...deadline_exceeded", timed_out,
+     find_late_rank},
     {"ddp expects same model across all ranks", mismatch, "build the same model on every rank"},
 
     // A peer is gone
@@ -232,6 +235,11 @@ constexpr auto table = std::to_array<ErrorText>({
     {"some nccl operations have failed or timed out", lost_peer, find_first_death},
     {"taking the entire process down", lost_peer, find_first_death},
     {"aborting process on rank...due to error", lost_peer, find_first_death},
+    {"jax distributed service detected fatal errors", lost_peer, find_first_death},
+    {"an error occurred in socket closed", lost_peer, find_first_death},
+    {"other mpi error...failure during collective", lost_peer, find_first_death},
+    {"other mpi error...connection reset", lost_peer, find_first_death},
+    {"mpi_err_proc_failed", lost_peer, find_first_death},
     // The watchdog aborted the communicator. Unless a row above matched, the reason was a timeout.
     {"communicator was aborted", timed_out, find_late_rank},
 
@@ -263,6 +271,7 @@ constexpr auto table = std::to_array<ErrorText>({
      "nothing serves that port; a program that chooses its own needs --store worker"},
     {"is killed by signal: terminated", ambiguous,
      "something sent SIGTERM to a DataLoader process"},
+    {"other mpi error", ambiguous, find_first_death},
     {"unhandled system error", ambiguous, ask_nccl},
     {"unhandled cuda error", ambiguous, ask_nccl},
     {"nccl...invalid usage", ambiguous, ask_nccl},

@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <cstdlib>
 #include <system_error>
+#include <utility>
 
 #include "rendezvous/base/system_calls.hpp"
 
@@ -120,6 +121,16 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
     text += part;
   }
   return text;
+}
+
+std::vector<std::string> take_lines(std::string& unread, std::string_view bytes) {
+  std::vector<std::string> lines;
+  for (std::size_t end = 0; (end = bytes.find('\n')) != std::string_view::npos;) {
+    lines.push_back(std::exchange(unread, {}).append(bytes.substr(0, end)));
+    bytes.remove_prefix(end + 1);
+  }
+  unread += bytes;
+  return lines;
 }
 
 std::string replaced(std::string_view text, std::string_view part, std::string_view replacement) {

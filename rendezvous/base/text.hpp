@@ -28,6 +28,9 @@ bool contains(std::string_view text, std::string_view part);
 std::vector<std::string> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
 
+// Adds bytes to `unread`, and takes the whole lines out of it.
+std::vector<std::string> take_lines(std::string& unread, std::string_view bytes);
+
 std::string replaced(std::string_view text, std::string_view part, std::string_view replacement);
 
 // The number, if the whole text is one.

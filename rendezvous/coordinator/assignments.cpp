@@ -24,13 +24,14 @@ ServerAddresses server_addresses(const std::vector<const JoiningNode*>& nodes) {
   return {.dialed = (*caller)->join.contact.dialed_address, .own = (*caller)->addresses.server};
 }
 
+std::string machine_of(const JoiningNode& node) {
+  return is_beside_server(node) ? std::string() : node.addresses.agent;
+}
+
 // For each node, the next one around the ring that is on another machine.
 std::vector<std::optional<int>> find_neighbours(const std::vector<const JoiningNode*>& nodes) {
   const int count = static_cast<int>(nodes.size());
-  const auto machine = [&](int node_rank) {
-    const JoiningNode& node = *nodes[node_rank];
-    return is_beside_server(node) ? std::string() : node.addresses.agent;
-  };
+  const auto machine = [&](int node_rank) { return machine_of(*nodes[node_rank]); };
   std::vector<std::optional<int>> neighbours(count);
   for (int step = 2 * count - 1; step >= 0; --step) {
     const int node_rank = step % count;
@@ -71,6 +72,8 @@ std::vector<protocol::Assignment> assign(const std::vector<const JoiningNode*>& 
 
   std::vector<protocol::Assignment> assignments;
   std::map<std::string, int> role_sizes;
+  std::map<std::string, int> nodes_on;
+  std::vector<protocol::NodeRun> layout;
   int world_size = 0;
   for (int node_rank = 0; node_rank < count; ++node_rank) {
     const int workers = shares[node_rank].workers;
@@ -90,11 +93,16 @@ std::vector<protocol::Assignment> assign(const std::vector<const JoiningNode*>& 
       assignments.back().neighbour = peer(*neighbour);
       assignments.back().neighbour_addresses = joins[*neighbour]->contact.addresses;
     }
+    if (layout.empty() || layout.back().workers != workers) layout.push_back({0, workers});
+    ++layout.back().nodes;
+    ++nodes_on[machine_of(*nodes[node_rank])];
     world_size += workers;
     role_size += workers;
   }
   for (protocol::Assignment& assignment : assignments) {
     assignment.world_size = world_size;
+    assignment.layout = layout;
+    assignment.shares_machine = nodes_on[machine_of(*nodes[assignment.node_rank])] > 1;
     assignment.role_world_size = role_sizes[joins[assignment.node_rank]->role];
   }
   return assignments;

@@ -228,6 +228,11 @@ std::optional<uid_t> Stream::local_peers_user() const {
 
 // The kernel's error is the same for a socket that it lacks and for a question that it cannot
 // answer.
+bool Stream::is_own_user_on_this_machine() const {
+  if (const std::optional<uid_t> user = local_peers_user()) return user == geteuid() || user == 0;
+  return is_loopback(remote_address()) && !kernel_tells_users();
+}
+
 bool Stream::kernel_tells_users() const {
   return socket_owner(local_end(), remote_end()).has_value();
 }

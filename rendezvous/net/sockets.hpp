@@ -72,6 +72,8 @@ class Stream {
   // Who holds the other end of a TCP connection, if that is on this machine and the kernel tells.
   std::optional<uid_t> local_peers_user() const;
   bool kernel_tells_users() const;
+  // Root counts too, and so does anyone on loopback where the kernel does not tell.
+  bool is_own_user_on_this_machine() const;
 
   std::optional<ucred> peer_credentials() const;
   bool peer_is_own_user() const;

@@ -21,7 +21,7 @@ BOOST_DESCRIBE_ENUM(Finding, running, paused, dying, leaving, finished, not_star
 BOOST_DESCRIBE_STRUCT(WorkerReport, (),
                       (rank, local_rank, pid, gpu, finding, alive, age, exit_code, signal,
                        predicate, summary, evidence, advice, is_hardware, is_yet_to_answer,
-                       may_yet_fail))
+                       may_yet_fail, has_left_mpi))
 
 BOOST_DESCRIBE_STRUCT(Collective, (), (number, name, size))
 BOOST_DESCRIBE_STRUCT(Transfer, (), (is_send, peer, size, is_queued, is_in_batch))
@@ -33,7 +33,8 @@ BOOST_DESCRIBE_STRUCT(Position, (),
                       (call, is_initialising, groups, stack, is_gpu_stuck, is_host_free,
                        uses_transfers, broke_routine, since_last_call, blind_spot, joined_as,
                        groups_made, new_group, recent_groups, error, details, should_move, serves,
-                       may_wait_in_store, phase, since_phase))
+                       may_wait_in_store, phase, since_phase, native_call))
+BOOST_DESCRIBE_ENUM(NativeCall, none, collective, receive, other)
 BOOST_DESCRIBE_ENUM(Activity, unknown, computing, sleeping, blocked_on_io, waiting, stopped, exited)
 BOOST_DESCRIBE_STRUCT(RankSnapshot, (),
                       (rank, pid, activity, doing, still_for, is_idle, has_answered, position,
@@ -132,11 +133,12 @@ BOOST_DESCRIBE_STRUCT(Lookup, (), (rank, key))
 BOOST_DESCRIBE_STRUCT(Waiting, (), (status, run, server_node, is_spare))
 BOOST_DESCRIBE_STRUCT(Peer, (), (node_rank, host, address, port))
 BOOST_DESCRIBE_STRUCT(GpuShare, (), (positions, workers_wanting))
+BOOST_DESCRIBE_STRUCT(NodeRun, (), (nodes, workers))
 BOOST_DESCRIBE_STRUCT(Assignment, (),
                       (run, attempt, restarts, node_rank, node_count, first_rank, workers,
                        world_size, role_first_rank, role_world_size, master_address, master_port,
                        store_secret, own_address, gpu_share, server_node, neighbour,
-                       neighbour_addresses))
+                       neighbour_addresses, layout, shares_machine))
 BOOST_DESCRIBE_STRUCT(Gather, (), (settle, verdict_within))
 BOOST_DESCRIBE_STRUCT(Notice, (), (event))
 BOOST_DESCRIBE_STRUCT(Standstill, (), (ranks))
@@ -182,7 +184,7 @@ BOOST_DESCRIBE_STRUCT(WorkerError, (),
                        is_probe, is_only_child))
 BOOST_DESCRIBE_STRUCT(EarlyPosition, (), (position))
 BOOST_DESCRIBE_STRUCT(Failing, (), (error, position_follows))
-BOOST_DESCRIBE_STRUCT(Answer, (), (in_flight, caught, has_left_group))
+BOOST_DESCRIBE_STRUCT(Answer, (), (in_flight, caught, has_left_group, swallows_sigterm))
 
 namespace {
 

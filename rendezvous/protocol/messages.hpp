@@ -77,6 +77,12 @@ struct GpuShare {
   int workers_wanting = 0;     // on all nodes that see them; set only if there are too few
 };
 
+// Consecutive nodes with equally many workers.
+struct NodeRun {
+  int nodes = 0;
+  int workers = 0;
+};
+
 struct Assignment {
   std::string run;  // tells this job from another that has the same id
   int attempt = 0;
@@ -96,6 +102,8 @@ struct Assignment {
   std::optional<Peer> server_node;  // absent if the server stands alone
   std::optional<Peer> neighbour;    // the next node on another machine, to test the network against
   std::vector<std::string> neighbour_addresses;
+  std::vector<NodeRun> layout;  // of the whole job, for MPI
+  bool shares_machine = false;  // with another of the job's nodes
 };
 
 // From agents.

@@ -53,6 +53,15 @@ struct Identity {
   int world_size = 0;
 };
 
+// A call of MPI or JAX that a rank is in. Only its native stack shows these, and they have no
+// numbers that would tell one from the next.
+enum class NativeCall {
+  none,
+  collective,
+  receive,
+  other,  // a send, or of unknown purpose
+};
+
 // What a worker reports about its own progress.
 struct Position {
   std::string call;  // the communication function that its main thread is in
@@ -78,7 +87,8 @@ struct Position {
   bool serves = false;               // it waits for requests
   bool may_wait_in_store = false;    // its main thread calls a method such as the store has
   std::string phase;                 // of ddprun.phase
-  std::optional<Duration> since_phase;  // zero in one that has time left
+  std::optional<Duration> since_phase;        // zero in one that has time left
+  NativeCall native_call = NativeCall::none;  // the agent adds this, and its name as `call`
 };
 
 enum class Activity { unknown, computing, sleeping, blocked_on_io, waiting, stopped, exited };

@@ -56,8 +56,9 @@ struct Question {};
 
 struct Answer {
   std::optional<WorkerError> in_flight;
-  bool caught = false;          // by a clause that does not raise it again
-  bool has_left_group = false;  // it has destroyed its process group, and runs on
+  bool caught = false;            // by a clause that does not raise it again
+  bool has_left_group = false;    // it has destroyed its process group, and runs on
+  bool swallows_sigterm = false;  // JAX would take it for a notice, and wait for all other ranks
 };
 
 // The agent's frequent progress query, so answering must be cheap. Answered by Pulse.

@@ -22,12 +22,6 @@ std::optional<std::set<net::Endpoint>> read_sockets(const std::string& line) {
   return sockets;
 }
 
-bool is_own_user_here(const net::Stream& stream) {
-  if (const std::optional<uid_t> user = stream.local_peers_user())
-    return user == geteuid() || user == 0;
-  return net::is_loopback(stream.remote_address()) && !stream.kernel_tells_users();
-}
-
 }  // namespace
 
 StoreGuard::StoreGuard(net::EventLoop& loop, std::string secret, int nodes,
@@ -39,7 +33,7 @@ StoreGuard::StoreGuard(net::EventLoop& loop, std::string secret, int nodes,
       admit_(std::move(admit)) {}
 
 void StoreGuard::check(std::unique_ptr<net::Stream> stream, std::string_view first_bytes) {
-  if (is_own_user_here(*stream)) {
+  if (stream->is_own_user_on_this_machine()) {
     admit_(std::move(stream), first_bytes);
     return;
   }

@@ -158,13 +158,18 @@ python_environment() {
   echo "$version $*" >"$prefix/.packages"
 }
 
-# usage: torch_environment VERSION
-# Makes build/python/torch-VERSION with PyPI's CUDA build, which is what users run. It takes 6 GB.
-torch_environment() {
-  local prefix=$root/build/python/torch-$1
-  [ ! -e "$prefix/.packages" ] || return 0
-  say "installing with pip into $prefix: torch==$1"
+# usage: pip_environment NAME PACKAGE...
+# Makes build/python/NAME with PyPI's builds, which are what users run.
+pip_environment() {
+  local prefix=$root/build/python/$1
+  shift
+  [ "$(cat "$prefix/.packages" 2>/dev/null)" != "$*" ] || return 0
+  say "installing with pip into $prefix: $*"
   "$root/build/python/tests/bin/python" -m venv --clear "$prefix"
-  "$prefix/bin/python" -m pip install --quiet --no-cache-dir --no-compile "torch==$1" numpy pytest pytest-xdist safetensors
-  echo "torch==$1" >"$prefix/.packages"
+  "$prefix/bin/python" -m pip install --quiet --no-cache-dir --no-compile "$@"
+  echo "$*" >"$prefix/.packages"
 }
+
+# usage: torch_environment VERSION
+# PyTorch's CUDA build takes 6 GB.
+torch_environment() { pip_environment "torch-$1" "torch==$1" numpy pytest pytest-xdist safetensors; }

@@ -28,6 +28,9 @@ UNTIL_GO = "until [ -e go ]; do sleep 0.02; done"
 # Whatever of these the tests were started with must not steer the launcher.
 FOREIGN = (
     "PET_",
+    "ROCR_",
+    "HIP_",
+    *("KUBERNETES_", "JOB_COMPLETION_INDEX", "LWS_", "PBS_", "SGE_", "FLUX_", "SKYPILOT_", "SM_"),
     "TORCHELASTIC_",
     "CUDA_",
     "NCCL_",

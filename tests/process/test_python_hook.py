@@ -142,7 +142,7 @@ def test_it_imports_nothing_but_built_in_modules(ddprun, python):
         for flags in ([], ["--no-python-hook"])
     )
     assert "_ddprun_hook" in hooked
-    own = {"_ddprun_hook", "_ddprun_hook.finders", "sitecustomize"}
+    own = {"_ddprun_hook", "_ddprun_hook.finders", "_ddprun_hook.link", "sitecustomize"}
     own |= {"_ddprun_hook.tracing"} if has_yama else set()
     assert hooked - plain <= own | {"_socket", "atexit", "faulthandler"}
 

@@ -35,6 +35,8 @@ def comparable(row):
     for name in ("MASTER_PORT", "PET_MASTER_PORT", "DDPRUN_AGENT_SOCKET", "GLOO_SOCKET_IFNAME"):
         row.pop(name, None)
     row.pop("DDPRUN_SNAPSHOT_SOCKET", None)
+    for_mpi = ("PMI_PORT", "PMI_ID", "PMIX_", "MPIR_CVAR_PMI_VERSION", "OMPI_MCA_")
+    row = {name: value for name, value in row.items() if not name.startswith(for_mpi)}
     assert row.pop("DDPRUN_ATTEMPT", "0") == "0"
     # Set by importing torch into torchrun's own process.
     row = {

@@ -69,7 +69,8 @@ TEST_CASE("an assignment does not grow with the job") {
   const auto size_with = [](int nodes) {
     return encode(Envelope{"job", 0, Server(nodes).sent<Assignment>().back()}).size();
   };
-  CHECK(size_with(1000) < size_with(2) + 20);
+  // Only its numbers get more digits.
+  CHECK(size_with(1000) < size_with(2) + 23);
 }
 
 TEST_CASE("messages of another attempt are dropped") {

@@ -55,7 +55,7 @@ def linger():
 
 
 positions.position = position
-Hook = sys.modules["_ddprun_hook"]._Hook
+Hook = sys.modules["_ddprun_hook.link"].Link
 Hook._send = note_when_sent(Hook._send)
 wait_for_all_imports()
 dist.init_process_group("gloo")

@@ -82,6 +82,10 @@ class CauseFinder {
     const bool node_went_first =
         !lost.empty() && (own_faults.empty() || lost.front()->as_of <= own_faults.front().when());
     if (node_went_first) accuse_nodes(lost);
+    // MPI libraries can crash when a peer is gone, and no crash makes a rank exit with 0.
+    FailedRanks deserters = with({exited});
+    std::erase_if(deserters, [](const FailedRank& each) { return !each.report->has_left_mpi; });
+    accuse(deserters);
     if (lost.empty() && with({not_started, crashed, out_of_memory}).empty()) accuse_the_odd_ones();
     accuse(own_faults, true);
     if (!lost.empty() && !node_went_first) accuse_nodes(lost);

@@ -94,7 +94,7 @@ class Search {
   std::optional<Stall> run() const {
     return first_of({&Search::set_up, &Search::mismatch, &Search::absence, &Search::sizes,
                      &Search::missing_key, &Search::deadlock, &Search::transport, &Search::nccl_lag,
-                     &Search::calls, &Search::idleness, &Search::standstill});
+                     &Search::calls, &Search::native_wait, &Search::idleness, &Search::standstill});
   }
 
   // Leaves out the explanations that rest on seeing every rank as it waits.
@@ -120,6 +120,8 @@ class Search {
   std::string text_of(const BlockedOperation& wait) const { return wait.text(job_.world_size()); }
 
   std::optional<Stall> set_up() const { return find_set_up_mistake(job_); }
+
+  std::optional<Stall> native_wait() const { return find_native_wait(job_, threshold_); }
 
   std::optional<Stall> mismatch() const {
     std::optional<Stall> stall = find_mismatch(job_);
@@ -319,6 +321,7 @@ class Search {
   std::optional<Stall> calls() const {
     const RankStates callers = only(waiters_, [](const RankState& seen) {
       return !seen.snapshot.position.call.empty() &&
+             seen.snapshot.position.native_call == NativeCall::none &&
              std::ranges::none_of(seen.snapshot.position.groups, [&](const GroupProgress& group) {
                return (!group.is_guess && group.unfinished != 0) || !group.transfers.empty();
              });

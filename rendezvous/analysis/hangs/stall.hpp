@@ -48,6 +48,9 @@ std::optional<Stall> find_lone_dissenter(const JobSnapshot& job, int rank);
 // Ranks that gave init_process_group a wrong rank or size, or whose calls of new_group differ.
 std::optional<Stall> find_set_up_mistake(const JobSnapshot& job);
 
+// Ranks that wait in calls of MPI or JAX, which have no numbers to compare.
+std::optional<Stall> find_native_wait(const JobSnapshot& job, Duration threshold);
+
 // Those of the suspects that can have made these ranks time out.
 std::vector<int> narrow_absent(const JobSnapshot& job, std::vector<int> suspects,
                                const std::vector<int>& timed_out);

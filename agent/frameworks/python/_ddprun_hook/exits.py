@@ -17,8 +17,13 @@ class Exit:
             caller = caller.f_back
         self._outermost, self._instruction = caller, caller.f_lasti
         self.handled = handled is not None
+        self.code = (status % 256 or 1) if isinstance(status, int) else 1
         self.error = describe.exit_call(status, handled)
+
+    def has_ended_program(self) -> bool:
+        """As opposed to having been caught."""
+        return self._outermost.f_lasti == self._instruction
 
     def is_held_up(self, main_thread: int) -> bool:
         """Whether it has ended the program, and Python now waits for other threads."""
-        return self._outermost.f_lasti == self._instruction and describe.joins_threads(main_thread)
+        return self.has_ended_program() and describe.joins_threads(main_thread)

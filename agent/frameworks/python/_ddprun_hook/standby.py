@@ -116,6 +116,8 @@ class _Standby:
             cuda = sys.modules.get("torch.cuda")
             if cuda is not None and cuda.is_initialized():
                 give_up(f"import {name} starts the GPU, and would take the running job's memory")
+            if "mpi4py.MPI" in sys.modules:
+                give_up(f"import {name} starts MPI, which must wait for the attempt's other ranks")
         sys.meta_path.remove(lookout)
         sys.path[:] = path
 

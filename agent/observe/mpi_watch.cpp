@@ -1,0 +1,103 @@
+#include "agent/observe/mpi_watch.hpp"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include <fmt/core.h>
+
+#include "agent/process/proc_fs.hpp"
+#include "rendezvous/base/text.hpp"
+
+namespace ddprun {
+namespace {
+
+std::vector<int> processes_of(const std::deque<Worker>& workers) {
+  std::vector<int> all;
+  for (const Worker& worker : workers) {
+    if (!worker.is_alive() || worker.process.pid() == 0) continue;
+    for (const int pid : proc::family_of(worker.process.pid())) all.push_back(pid);
+  }
+  return all;
+}
+
+}  // namespace
+
+MpiWatch::MpiWatch(net::EventLoop& loop, Console& console, std::deque<Worker>& workers,
+                   const protocol::Assignment& node, const std::string& host,
+                   const std::string& directory, EmitEvent emit)
+    : console_(console),
+      workers_(workers),
+      emit_(std::move(emit)),
+      service_(loop, {.assignment = node,
+                      .host = host,
+                      .directory = directory,
+                      .processes = [this] { return processes_of(workers_); },
+                      .on_event = [this](auto& event) { on_event(event); },
+                      .emit = emit_}) {}
+
+void MpiWatch::on_event(const mpi::RankEvent& event) {
+  using Kind = mpi::RankEvent::Kind;
+  if (event.kind == Kind::missed) {
+    give_up_on(event.rank);
+    return;
+  }
+  const auto worker =
+      std::ranges::find(workers_, event.rank, [](const Worker& each) { return each.facts.rank; });
+  if (worker == workers_.end()) return;
+  MpiFacts& facts = worker->facts.mpi;
+  switch (event.kind) {
+    case Kind::joined:
+      facts.stage = MpiFacts::Stage::joined;
+      if (never_joined_) give_up_on(*never_joined_);
+      break;
+    case Kind::finalized: facts.stage = MpiFacts::Stage::finalized; break;
+    case Kind::complained:
+      facts.complaint = event.text;
+      if (facts.failure) emit_(lifecycle::WorkerChanged{});
+      show(event);
+      break;
+    case Kind::aborted: fail(*worker, {MpiFailure::Kind::aborted, event.code, event.text}); break;
+    case Kind::unserved: fail(*worker, {MpiFailure::Kind::unserved, 0, event.text}); break;
+    case Kind::missed: break;
+  }
+}
+
+// Every rank tends to say the same, and mpirun too shows only the first.
+void MpiWatch::show(const mpi::RankEvent& complaint) {
+  constexpr int most_complaints = 4;
+  constexpr std::size_t most_bytes = 4000;
+  if (++complaints_ > most_complaints) return;
+  for (const std::string& line : split(complaint.text.substr(0, most_bytes), '\n')) {
+    if (line.find_first_not_of("- ") != std::string::npos)
+      console_.say(fmt::format("MPI on rank {}: {}", complaint.rank, line));
+  }
+}
+
+bool MpiWatch::on_finished(Worker& worker) {
+  MpiFacts& facts = worker.facts.mpi;
+  if (facts.stage == MpiFacts::Stage::unused) {
+    never_joined_ = worker.facts.rank;
+    give_up_on(worker.facts.rank);
+  } else if (facts.stage == MpiFacts::Stage::joined && !facts.failure) {
+    facts.failure = {MpiFailure::Kind::never_finalized, 0, "", Clock::now()};
+  }
+  return facts.failure.has_value();
+}
+
+// MPI_Init and MPI_Finalize wait for every rank, so those in them would wait for ever.
+void MpiWatch::give_up_on(int rank) {
+  for (Worker& worker : workers_) {
+    if (worker.is_alive() && worker.facts.mpi.stage == MpiFacts::Stage::joined)
+      fail(worker, {MpiFailure::Kind::misses_rank, rank});
+  }
+}
+
+void MpiWatch::fail(Worker& worker, MpiFailure failure) {
+  if (worker.facts.mpi.failure) return;
+  failure.at = Clock::now();
+  worker.facts.mpi.failure = std::move(failure);
+  emit_(lifecycle::WorkerFailed{.settle = true});
+}
+
+}  // namespace ddprun

@@ -1,0 +1,54 @@
+// An MPI program in which one rank goes wrong. The tests compile it for each MPI.
+// usage: mpi_faults [FAULT RANK]
+
+#include <mpi.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+[[gnu::noinline]] void load_batch() {
+  for (;;) pause();
+}
+
+int main(int argc, char** argv) {
+  const bool is_culprit = argc > 2 && std::string(argv[2]) == std::getenv("RANK");
+  const std::string fault = is_culprit ? argv[1] : "";
+  if (fault == "skips_init") return 0;
+  if (fault == "hangs_before_init") load_batch();
+
+  MPI_Init(&argc, &argv);
+  int rank = 0;
+  int size = 0;
+  int neighbours = 0;
+  int sum = 0;
+  MPI_Comm node{};
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
+  MPI_Comm_size(node, &neighbours);
+  MPI_Comm_free(&node);
+  MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  std::printf("{\"rank\": %d, \"RANK\": %s, \"size\": %d, \"neighbours\": %d, \"sum\": %d}\n", rank,
+              std::getenv("RANK"), size, neighbours, sum);
+  std::fflush(stdout);
+  MPI_Barrier(MPI_COMM_WORLD);
+
+  if (fault == "crashes") std::raise(SIGKILL);
+  if (fault == "crashes_once" && std::string(std::getenv("DDPRUN_ATTEMPT")) == "0")
+    std::raise(SIGKILL);
+  if (fault == "aborts") MPI_Abort(MPI_COMM_WORLD, 7);
+  if (fault == "returns") return 0;
+  if (fault == "hangs") load_batch();
+  if (fault == "misuses") MPI_Send(&rank, 1, MPI_INT, size, 0, MPI_COMM_WORLD);
+  if (fault == "receives") MPI_Recv(&sum, 1, MPI_INT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  if (fault == "spawns") {
+    MPI_Comm_spawn("true", MPI_ARGV_NULL, 1, MPI_INFO_NULL, 0, MPI_COMM_SELF, &node,
+                   MPI_ERRCODES_IGNORE);
+  }
+  while (fault == "computes" && access("go", F_OK) != 0) continue;
+  MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  MPI_Finalize();
+}
