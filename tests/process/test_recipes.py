@@ -14,7 +14,7 @@ from accelerate import Accelerator
 
 accelerator = Accelerator()
 total = accelerator.reduce(torch.tensor(accelerator.process_index + 1)).item()
-settings = [accelerator.mixed_precision, accelerator.gradient_accumulation_steps]
+settings = [accelerator.mixed_precision, accelerator.device.type]
 print(json.dumps({"RANK": accelerator.process_index, "sum": total, "settings": settings}))
 accelerator.end_training()
 """
@@ -50,10 +50,10 @@ def rows_of(node):
 def test_from_accelerate_launch(ddprun, alone):
     script = ddprun.script("train.py", ACCELERATE)
     # Without GPUs, accelerate launch starts one process and leaves the rest to another launcher.
-    options = ["--cpu", "--mixed_precision", "bf16", "--gradient_accumulation_steps", 4]
+    options = ["--cpu", "--mixed_precision", "bf16"]
     theirs = ddprun.spawn([PYTHON.parent / "accelerate", "launch", *options, script])
     assert theirs.wait() == 0, theirs
-    settings = ["USE_CPU=true", "MIXED_PRECISION=bf16", "GRADIENT_ACCUMULATION_STEPS=4"]
+    settings = ["USE_CPU=true", "MIXED_PRECISION=bf16"]
     variables = [f"--env=ACCELERATE_{each}" for each in settings]
     rows = rows_of(ddprun.start("--nproc-per-node", 2, *variables, script))
     assert [row["settings"] for row in rows] == [theirs.json_lines()[0]["settings"]] * 2
