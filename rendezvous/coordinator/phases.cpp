@@ -33,8 +33,8 @@ void Job::go(Transition transition) {
 }
 
 void Job::abort(Cause cause) {
-  if (auto* const attempt = in<Attempt>()) {
-    attempt->on_abort(std::move(cause));
+  if (auto* const running = in<Attempt>()) {
+    running->on_abort(std::move(cause));
   } else if (is_in<Recovering>() || is_in<TakingOver>()) {
     go(end_for(std::move(cause)));
   }

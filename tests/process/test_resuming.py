@@ -317,3 +317,23 @@ def test_state_on_a_gpu_comes_back(ddprun, request, release):
     words = ["--nproc-per-node", 1, "--max-restarts", 1, *python, ddprun.script("a.py", ON_GPU)]
     node = ddprun.run(*words, env=variables)
     assert int(re.findall(r"began (\d+)", node.stdout)[1]) > 1
+
+
+@full
+def test_an_evaluation_under_fsdp_ends_alike_on_ranks_that_take_no_snapshot(run_program):
+    text = """
+        import ddprun
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import DTensor
+
+        model = fully_shard(torch.nn.Linear(4, 4))
+        state = ddprun.State(model=model)
+        for step in range(state.step, 50):
+            model(torch.ones(4)).sum().backward()
+            with torch.no_grad():
+                model(torch.ones(4))
+            assert not isinstance(model.weight, DTensor)
+            state.commit()
+            assert isinstance(model.weight, DTensor), step
+    """
+    run_program(text, "--checkpoint-dir", "saved").agreed(0)

@@ -18,6 +18,7 @@ from ._objects import Objects
 from ._position import Position
 from ._prelude import Prelude
 from ._restoring import Misfit
+from ._sharding import Sharding
 from ._snapshots import Snapshots, say
 
 
@@ -33,6 +34,7 @@ class Tracking:
         self._snapshots = snapshots = Snapshots(address)
         self._objects = Objects(given)
         self._position = Position(given.values())
+        self._shardings = [Sharding(each, 1) for each in self._objects.modules]
         self.step, self.epoch, order, started = 0, 0, None, 0
         record, restore = {}, None
         if snapshots.step is not None:
@@ -90,6 +92,8 @@ class Tracking:
     def _offer(self, epoch: int) -> None:
         step, self._waiting = self._waiting, None
         if step is not None:
+            for each in self._shardings:
+                each.reshard()
             self._snapshots.commit(step, functools.partial(self._lay_out, step, epoch))
 
     def _lay_out(self, step: int, epoch: int) -> Layout | None:
