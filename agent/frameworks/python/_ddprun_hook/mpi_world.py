@@ -1,4 +1,4 @@
-"""Sees that mpi4py's world is the job, and that a rank which fails does not wait in MPI_Finalize."""
+"""Sees that mpi4py's world is the job, and that a failed rank does not wait in MPI_Finalize."""
 
 from __future__ import annotations
 
