@@ -48,6 +48,9 @@ void add_mpi_variables(const WorkerContext& worker, Environment& environment) {
   environment.try_emplace("OMPI_MCA_schizo", "ompi");
   // Version 5 otherwise gives each error for one rank only, and the others' aborts look wilful.
   environment.try_emplace("OMPI_MCA_opal_base_help_aggregate", "0");
+  if (node.shares_machine && node.own_address == "127.0.0.1" &&
+      !environment.contains("OMPI_MCA_btl_tcp_if_exclude"))
+    environment.try_emplace("OMPI_MCA_btl_tcp_if_include", "lo");  // which it otherwise never uses
   // It names its shared memory by host and local rank, which two nodes on one machine have alike.
   if (node.shares_machine && !place.scratch_directory.empty())
     environment.try_emplace("OMPI_MCA_btl_vader_backing_directory", place.scratch_directory);

@@ -200,6 +200,7 @@ class Diagnosis {
         report_.advice = "every rank must call it: look for an early return";
         break;
       case MpiFailure::Kind::misses_rank:
+        report_.misses_mpi_rank = true;
         set(Finding::lost_peer,
             fmt::format("waits in MPI for rank {}, which has exited", failure.number));
         break;

@@ -6,8 +6,10 @@
 
 #include <fmt/core.h>
 
+#include "agent/observe/native_calls.hpp"
 #include "agent/process/proc_fs.hpp"
 #include "rendezvous/base/text.hpp"
+#include "rendezvous/net/background.hpp"
 
 namespace ddprun {
 namespace {
@@ -26,7 +28,8 @@ std::vector<int> processes_of(const std::deque<Worker>& workers) {
 MpiWatch::MpiWatch(net::EventLoop& loop, Console& console, std::deque<Worker>& workers,
                    const protocol::Assignment& node, const std::string& host,
                    const std::string& directory, EmitEvent emit)
-    : console_(console),
+    : loop_(loop),
+      console_(console),
       workers_(workers),
       emit_(std::move(emit)),
       service_(loop, {.assignment = node,
@@ -49,6 +52,7 @@ void MpiWatch::on_event(const mpi::RankEvent& event) {
   switch (event.kind) {
     case Kind::joined:
       facts.stage = MpiFacts::Stage::joined;
+      facts.tells_finalize_late = event.is_of_pmi_1;
       if (never_joined_) give_up_on(*never_joined_);
       break;
     case Kind::finalized: facts.stage = MpiFacts::Stage::finalized; break;
@@ -79,10 +83,30 @@ bool MpiWatch::on_finished(Worker& worker) {
   if (facts.stage == MpiFacts::Stage::unused) {
     never_joined_ = worker.facts.rank;
     give_up_on(worker.facts.rank);
+  } else if (facts.stage == MpiFacts::Stage::joined && facts.tells_finalize_late) {
+    suspicion_.after(1s, [this, &worker] { see_whether_missed(worker); });
   } else if (facts.stage == MpiFacts::Stage::joined && !facts.failure) {
     facts.failure = {MpiFailure::Kind::never_finalized, 0, "", Clock::now()};
   }
   return facts.failure.has_value();
+}
+
+// Had that rank finalized, no other could be in a collective or a receive.
+void MpiWatch::see_whether_missed(Worker& gone) {
+  std::vector<int> peers;
+  for (const Worker& worker : workers_) {
+    if (worker.is_in_mpi()) peers.push_back(worker.training_pid());
+  }
+  const auto is_any_waiting = [peers] {
+    return std::ranges::any_of(peers, [](int pid) {
+      const SeenCall call = find_native_call(pid, true);
+      return (call.kind == NativeCall::collective || call.kind == NativeCall::receive) &&
+             call.name != "MPI_Finalize";
+    });
+  };
+  net::run_in_background(loop_, lifetime_, is_any_waiting, [this, &gone](bool is_missed) {
+    if (is_missed) fail(gone, {MpiFailure::Kind::never_finalized});
+  });
 }
 
 // MPI_Init and MPI_Finalize wait for every rank, so those in them would wait for ever.

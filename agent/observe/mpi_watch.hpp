@@ -26,15 +26,19 @@ class MpiWatch {
  private:
   void on_event(const mpi::RankEvent& event);
   void show(const mpi::RankEvent& complaint);
+  void see_whether_missed(Worker& gone);
   void give_up_on(int rank);
   void fail(Worker& worker, MpiFailure failure);
 
+  net::EventLoop& loop_;
   Console& console_;
   std::deque<Worker>& workers_;
   EmitEvent emit_;
   std::optional<int> never_joined_;  // a rank that has exited so
   int complaints_ = 0;
   mpi::Service service_;
+  net::Timer suspicion_{loop_};
+  net::Lifetime lifetime_;
 };
 
 }  // namespace ddprun

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <string_view>
 #include <utility>
 
 #include <fmt/core.h>
 
+#include "agent/observe/work_counters.hpp"
 #include "agent/process/proc_fs.hpp"
 #include "rendezvous/base/text.hpp"
 #include "rendezvous/net/background.hpp"
@@ -44,9 +46,10 @@ SeenCall sample_call(NativeStacks& stacks) {
 }
 
 // Stopping a thread makes some system calls fail with EINTR, and one that is blocked does not spin.
-bool spins_or_naps(int pid) {
+// Open MPI naps as it waits at its start and its end.
+bool spins_or_naps(int pid, std::uint64_t wakes) {
   return proc::state_of(pid, pid) == 'R' ||
-         contains(proc::read_file(fmt::format("/proc/{}/wchan", pid)), "nanosleep");
+         (wakes > 8 && contains(proc::read_file(fmt::format("/proc/{}/wchan", pid)), "nanosleep"));
 }
 
 }  // namespace
@@ -54,21 +57,24 @@ bool spins_or_naps(int pid) {
 SeenCall call_in(const std::vector<NativeFrame>& frames,
                  const std::function<std::string(std::uint64_t)>& function_at) {
   // A library may call back into the program, and only the innermost call can be waiting.
-  const auto in_python = std::find_if(frames.rbegin(), frames.rend(), is_in_python);
+  const auto in_python = std::ranges::find_if(frames.rbegin(), frames.rend(), is_in_python);
   const auto entry = std::find_if(in_python.base(), frames.end(), is_in_mpi);
   if (entry == frames.end()) {
     if (std::none_of(in_python.base(), frames.end(), is_in_jax)) return {};
     return {NativeCall::other, "a JAX call"};
   }
   SeenCall call{NativeCall::other, "an MPI call", 1};
-  for (auto frame = frames.begin(); frame != entry; ++frame)
+  for (auto frame = frames.begin(); frame != entry; ++frame) {
     call.site = call.site * 1'000'003 + frame->address;
+    call.caller = frame->address;
+  }
   // Fortran's bindings come first, and a tail call leaves only an inner name.
   for (auto frame = entry; frame != frames.end() && is_in_mpi(*frame); ++frame) {
     const std::string function = function_at(frame->address);
-    for (const std::string_view prefix : {"PMPI_", "MPI_", "internal_"}) {
+    for (const std::string_view prefix : {"PMPI_", "MPI_", "internal_", "ompi_mpi_"}) {
       if (!function.starts_with(prefix)) continue;
       call.name = "MPI_" + function.substr(prefix.size(), function.find('.') - prefix.size());
+      call.name[4] = static_cast<char>(std::toupper(call.name[4]));
       call.kind = kind_of_mpi_call(call.name);
       call.site ^= std::hash<std::string>()(call.name);
       return call;
@@ -90,16 +96,18 @@ void MpiCallSampler::look_at(std::vector<int> pids) {
   if (pids.empty()) sites_.clear();
   if (pids.empty() || std::exchange(is_looking_, true)) return;
   if (!unwinders_) unwinders_ = std::make_shared<Unwinders>();
-  const auto look = [unwinders = unwinders_, before = sites_, pids = std::move(pids)] {
+  const auto look = [unwinders = unwinders_, pids = std::move(pids)] {
     std::erase_if(*unwinders, [](auto& each) { return !proc::stat_of(each.first); });
     std::map<int, std::uint64_t> sites;
     for (const int pid : pids) {
+      Watched& rank = unwinders->try_emplace(pid, pid).first->second;
+      const std::uint64_t turns = work_of_thread(pid, pid).turns;
       // A library that spins may block now and then, and must not seem to have left its call.
-      if (spins_or_naps(pid)) {
-        sites[pid] = sample_call(unwinders->try_emplace(pid, pid).first->second).site;
-      } else if (const auto known = before.find(pid); known != before.end()) {
-        sites.insert(*known);
+      if (spins_or_naps(pid, turns - std::exchange(rank.turns, turns))) {
+        const SeenCall call = sample_call(rank.stacks);
+        rank.site = call.site == 0 ? 0 : call.site ^ rank.stacks.state_at(call.caller);
       }
+      sites[pid] = rank.site;
     }
     return sites;
   };

@@ -19,7 +19,8 @@ namespace ddprun {
 struct SeenCall {
   NativeCall kind = NativeCall::none;
   std::string name;
-  std::uint64_t site = 0;  // of an MPI call: the same for as long as its callers are
+  std::uint64_t site = 0;    // of an MPI call: the same for as long as its callers are
+  std::uint64_t caller = 0;  // the address of their innermost frame
 };
 
 SeenCall call_in(const std::vector<NativeFrame>& frames,
@@ -40,7 +41,14 @@ class MpiCallSampler {
   std::uint64_t site_of(int pid) const;
 
  private:
-  using Unwinders = std::map<int, NativeStacks>;
+  struct Watched {
+    explicit Watched(int pid) : stacks(pid) {}
+
+    NativeStacks stacks;
+    std::uint64_t turns = 0;
+    std::uint64_t site = 0;
+  };
+  using Unwinders = std::map<int, Watched>;
 
   net::EventLoop& loop_;
   std::shared_ptr<Unwinders> unwinders_;

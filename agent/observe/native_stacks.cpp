@@ -18,6 +18,7 @@
 #include <mutex>
 #include <optional>
 #include <set>
+#include <string_view>
 #include <system_error>
 #include <thread>
 #include <unordered_map>
@@ -317,6 +318,16 @@ class NativeStacks::Unwinder {
     return names;
   }
 
+  std::uint64_t state_at(Word address) const {
+    constexpr std::size_t saved_registers = 6 * sizeof(Word);
+    const Word return_address = address + 1;
+    const std::string_view stack = sample_.stack;
+    const std::size_t at =
+        stack.find({reinterpret_cast<const char*>(&return_address), sizeof(Word)});
+    if (at == std::string_view::npos) return 0;
+    return std::hash<std::string_view>()(stack.substr(at - std::min(at, saved_registers)));
+  }
+
   std::string file_at(Word address) const {
     const unwinding::Libdw& dw = unwinding::libdw();
     void* const module = dw.module_at(session_.get(), address);
@@ -406,6 +417,10 @@ std::vector<NativeFrame> NativeStacks::frames_of_main_thread() {
   for (const std::uint64_t address : unwinder_->addresses_of(pid_))
     frames.push_back({address, unwinder_->file_at(address)});
   return frames;
+}
+
+std::uint64_t NativeStacks::state_at(std::uint64_t address) const {
+  return unwinder_->state_at(address);
 }
 
 std::string NativeStacks::function_at(std::uint64_t address) { return unwinder_->name_at(address); }

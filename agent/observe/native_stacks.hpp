@@ -33,6 +33,9 @@ class NativeStacks {
   std::vector<NativeFrame> frames_of_main_thread();
   // Of a frame that the last call gave; empty if it has no symbol.
   std::string function_at(std::uint64_t address);
+  // A hash of the stack's contents from that frame outwards, with the registers that its callee has
+  // saved. It changes with the program's variables, such as a loop's counter.
+  std::uint64_t state_at(std::uint64_t address) const;
 
  private:
   class Unwinder;

@@ -19,8 +19,12 @@ bool has_worked(const ProgressSample& before, const ProgressSample& after, Durat
   const std::int64_t bytes = 4096 * (1 + between / 1s);
   const bool polls_lock = after.pulse && after.pulse->polls_lock;
   const bool spins_in_mpi = after.mpi_site != 0 && after.mpi_site == before.mpi_site;
+  const auto cpu_of = [&](const ProgressSample& sample) {
+    // The offset keeps the difference of two rounded figures from wrapping around.
+    return sample.cpu_ticks + 100 - (spins_in_mpi ? sample.main_thread.cpu_ticks : 0);
+  };
   return (after.last_output != before.last_output && !polls_lock) ||
-         (differs(before.cpu_ticks, after.cpu_ticks, ticks) && !spins_in_mpi) ||
+         differs(cpu_of(before), cpu_of(after), ticks) ||
          differs(before.io_bytes, after.io_bytes, bytes) ||
          (before.tcp_bytes && after.tcp_bytes &&
           differs(*before.tcp_bytes, *after.tcp_bytes, bytes));
@@ -36,6 +40,9 @@ ProgressTracker::News ProgressTracker::take(const std::vector<ProgressSample>& s
     const ProgressSample& sample = samples.at(local);
     rank.still_for += elapsed;
     rank.idle_for += elapsed;
+    const std::uint64_t wakes =
+        sample.main_thread.turns - std::exchange(rank.turns, sample.main_thread.turns);
+    rank.dormant_for = wakes > (disturbed_polls_ > 0 ? 8 : 0) ? 0s : rank.dormant_for + elapsed;
     const bool moved = has_moved(rank, sample);
     if (moved || (!sample.is_blind() &&
                   (!sample.shows_work || has_worked(rank.at_last_work, sample, rank.idle_for)))) {
@@ -53,6 +60,7 @@ ProgressTracker::News ProgressTracker::take(const std::vector<ProgressSample>& s
     if (sample.is_alive && (may_wait ? rank.still_for : rank.idle_for) >= threshold_)
       news.standing.push_back(static_cast<int>(local));
   }
+  disturbed_polls_ = std::max(disturbed_polls_ - 1, 0);
   interval_ += elapsed;
   if (++polls_ == polls_per_interval) news.pace = close_interval();
   return news;

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "agent/observe/work_counters.hpp"
 #include "rendezvous/protocol/worker_messages.hpp"
 
 namespace ddprun {
@@ -20,6 +21,7 @@ struct ProgressSample {
   std::uint64_t io_bytes = 0;
   std::optional<std::uint64_t> tcp_bytes;
   std::uint64_t mpi_site = 0;  // names the MPI call that it was seen in
+  ThreadWork main_thread;
   bool shows_work = false;
 
   bool is_blind() const { return !pulse || !pulse->moves; }
@@ -44,6 +46,10 @@ class ProgressTracker {
   bool is_idle(int local_rank) const { return ranks_.at(local_rank).at_last_move.is_blind(); }
   // How long the rank has shown neither progress nor CPU, I/O or output activity.
   Duration idle_for(int local_rank) const { return ranks_.at(local_rank).idle_for; }
+  // How long its main thread has not woken at all.
+  Duration dormant_for(int local_rank) const { return ranks_.at(local_rank).dormant_for; }
+  // Taking a stack wakes a thread a few times, which shows by the polls that follow.
+  void expect_wakes(int polls) { disturbed_polls_ = polls; }
   bool stands_still(int local_rank) const { return ranks_.at(local_rank).still_for > 0s; }
 
  private:
@@ -52,6 +58,8 @@ class ProgressTracker {
     Duration still_for{};
     ProgressSample at_last_work;
     Duration idle_for{};
+    std::uint64_t turns = 0;
+    Duration dormant_for{};
 
     // In this interval.
     int moves = 0;
@@ -66,6 +74,7 @@ class ProgressTracker {
   Duration threshold_;
   std::vector<Rank> ranks_;
   int polls_ = 0;
+  int disturbed_polls_ = 0;
   Duration interval_{};
 };
 

@@ -1,6 +1,7 @@
 #include "agent/observe/progress_watcher.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "agent/observe/work_counters.hpp"
@@ -36,6 +37,8 @@ ProgressSample sample_of(const Worker& worker, bool stands_still, const net::Tcp
                                  : work_of(family, 0, 0);
   sample.cpu_ticks = work.cpu_ticks;
   sample.io_bytes = work.io_bytes;
+  const int trainer = worker.training_pid();
+  sample.main_thread = work_of_thread(trainer, trainer);
   sample.shows_work = true;
   if (traffic != nullptr) {
     std::uint64_t& bytes = sample.tcp_bytes.emplace();
@@ -133,6 +136,7 @@ bool ProgressWatcher::nccl_sees_stall(bool is_any_blind) {
 
 void ProgressWatcher::survey(protocol::Survey request, std::vector<StoreWait> store_waits) {
   store_waits_ = std::move(store_waits);
+  tracker_.expect_wakes(std::numeric_limits<int>::max());
   const auto look = [this, request = std::move(request)] {
     snapshot_taker_.emplace(loop_, workers_, request.debug_ranks,
                             [this, round = request.round](std::vector<RankSnapshot> ranks) {
@@ -149,6 +153,7 @@ void ProgressWatcher::survey(protocol::Survey request, std::vector<StoreWait> st
 void ProgressWatcher::on_surveyed(int round, std::vector<RankSnapshot> ranks) {
   protocol::NodeSnapshot snapshots{
       .round = round, .ranks = std::move(ranks), .store_waits = std::move(store_waits_)};
+  tracker_.expect_wakes(2);
   std::optional<net::TcpSockets> to_store;
   for (int local = 0; local < std::ssize(snapshots.ranks); ++local) {
     RankSnapshot& snapshot = snapshots.ranks[local];
@@ -156,8 +161,8 @@ void ProgressWatcher::on_surveyed(int round, std::vector<RankSnapshot> ranks) {
     snapshot.still_for = std::min(tracker_.still_for(local, pulse_of(workers_[local])),
                                   snapshot.position.since_last_call.value_or(Duration::max()));
     snapshot.idle_for = std::min(snapshot.still_for, tracker_.idle_for(local));
-    snapshot.is_working = snapshot.idle_for < threshold_ / 2 &&
-                          (snapshot.has_answered || workers_[local].is_in_mpi());
+    snapshot.is_working = snapshot.idle_for < threshold_ / 2 && snapshot.has_answered;
+    snapshot.dormant_for = tracker_.dormant_for(local);
     snapshot.is_idle = tracker_.is_idle(local);
     if (!snapshot.position.may_wait_in_store) continue;
     if (!to_store) to_store = net::list_connections(store_port_);

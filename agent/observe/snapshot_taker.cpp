@@ -204,6 +204,7 @@ void SnapshotTaker::read_stacks() {
     snapshots_[local].doing = "gone: " + worker.status().state;
   }
   std::vector<bool> in_mpi;
+  in_mpi.reserve(workers_.size());
   for (const Worker& worker : workers_) in_mpi.push_back(worker.is_in_mpi());
   const auto read = [snapshots = snapshots_, dumps = dump_files(workers_), in_mpi,
                      debug_ranks = debug_ranks_]() mutable {

@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 
 #include "agent/process/proc_fs.hpp"
+#include "rendezvous/base/text.hpp"
 
 namespace ddprun {
 namespace {
@@ -27,13 +28,19 @@ Work work_of(const std::vector<int>& family, int process, int thread) {
   }
   if (thread == 0) return all;
   const std::string folder = fmt::format("/proc/{}/task/{}", process, thread);
-  // A thread's stat also holds the time of the whole process's children.
-  constexpr std::uint64_t nanoseconds_in_a_tick = 10'000'000;
-  const std::uint64_t ticks =
-      proc::find_number(proc::read_file(folder + "/schedstat"), "").value_or(0) /
-      nanoseconds_in_a_tick;
+  const std::uint64_t ticks = work_of_thread(process, thread).cpu_ticks;
   return {all.cpu_ticks - std::min(all.cpu_ticks, ticks),
           all.io_bytes - std::min(all.io_bytes, work_in(folder).io_bytes)};
+}
+
+// A thread's stat also holds the time of the whole process's children.
+ThreadWork work_of_thread(int process, int thread) {
+  constexpr std::uint64_t nanoseconds_in_a_tick = 10'000'000;
+  const std::vector<std::string> fields =
+      split(trim(proc::read_file(fmt::format("/proc/{}/task/{}/schedstat", process, thread))), ' ');
+  if (fields.size() < 3) return {};
+  return {parse_number<std::uint64_t>(fields[0]).value_or(0) / nanoseconds_in_a_tick,
+          parse_number<std::uint64_t>(fields[2]).value_or(0)};
 }
 
 std::vector<net::TcpSocket> sockets_of(const std::vector<int>& family, const net::TcpSockets& all) {

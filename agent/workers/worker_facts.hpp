@@ -52,6 +52,7 @@ struct MpiFacts {
   enum class Stage { unused, joined, finalized };
 
   Stage stage = Stage::unused;
+  bool tells_finalize_late = false;  // MPICH does so in an exit handler, which _exit skips
   std::optional<MpiFailure> failure;
   std::string complaint;  // the latest that Open MPI has had ddprun print
 };

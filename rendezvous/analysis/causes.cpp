@@ -164,6 +164,12 @@ Cause early_exit_cause(const FailedRanks& gone, const FailedRanks& waiting) {
   cause.advice =
       "every rank must take part in every collective: look for an early return, or for ranks "
       "with unequal numbers of batches";
+  if (victim.misses_mpi_rank) {
+    cause.advice = fmt::format(
+        "rank {} has started MPI, which waits for every rank; if only some are meant to use it, "
+        "give --no-mpi",
+        victim.rank);
+  }
   return cause;
 }
 

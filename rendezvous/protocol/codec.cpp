@@ -21,7 +21,7 @@ BOOST_DESCRIBE_ENUM(Finding, running, paused, dying, leaving, finished, not_star
 BOOST_DESCRIBE_STRUCT(WorkerReport, (),
                       (rank, local_rank, pid, gpu, finding, alive, age, exit_code, signal,
                        predicate, summary, evidence, advice, is_hardware, is_yet_to_answer,
-                       may_yet_fail, has_left_mpi))
+                       may_yet_fail, has_left_mpi, misses_mpi_rank))
 
 BOOST_DESCRIBE_STRUCT(Collective, (), (number, name, size))
 BOOST_DESCRIBE_STRUCT(Transfer, (), (is_send, peer, size, is_queued, is_in_batch))
@@ -39,7 +39,7 @@ BOOST_DESCRIBE_ENUM(Activity, unknown, computing, sleeping, blocked_on_io, waiti
 BOOST_DESCRIBE_STRUCT(RankSnapshot, (),
                       (rank, pid, activity, doing, still_for, is_idle, has_answered, position,
                        gpu_fault, gpu_advice, gpu_warning, has_left, idle_for, is_working,
-                       waits_for_process, store_clients))
+                       waits_for_process, store_clients, dormant_for))
 BOOST_DESCRIBE_STRUCT(StoreWait, (), (key, clients, age))
 BOOST_DESCRIBE_STRUCT(NcclLag::Process, (), (address, pid, launched))
 BOOST_DESCRIBE_STRUCT(NcclLag, (), (size, is_mismatch, launched, odd_ones, still_for))

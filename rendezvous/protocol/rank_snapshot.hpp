@@ -110,7 +110,8 @@ struct RankSnapshot {
   bool is_working = false;
   bool waits_for_process = false;  // its I/O is a wait for a child or on a pipe, and not storage
   std::vector<std::string>
-      store_clients;  // its ends of its connections to the store, if it may wait there
+      store_clients;       // its ends of its connections to the store, if it may wait there
+  Duration dormant_for{};  // without its main thread waking
 };
 
 // The clients of PyTorch's store that wait for one key.

@@ -49,6 +49,7 @@ struct WorkerReport {
   bool is_yet_to_answer = false;  // it is running, and may be unwinding an exception
   bool may_yet_fail = false;      // it is running, and would report an exception
   bool has_left_mpi = false;      // it exited with 0 before MPI_Finalize
+  bool misses_mpi_rank = false;   // it waits in MPI_Init for a rank that has exited
 
   bool operator==(const WorkerReport&) const = default;
 };

@@ -110,6 +110,12 @@ def test_a_rank_that_never_initialises_is_named(start, late):
 
 
 @full
+def test_a_shutdown_in_finally_does_not_hide_the_exception(start):
+    job = start("try: rank == 1 and 1 / 0; gather()\nfinally: jax.distributed.shutdown()")
+    job.agreed(1, kind="exception", rank=1)
+
+
+@full
 def test_a_rank_that_ends_early_is_named(start):
     job = start("rank == 0 and gather()", "--stall-timeout", 3)
     job.agreed(124, kind="stall", ranks="1")

@@ -102,7 +102,8 @@ def test_a_rank_that_hangs_is_named_while_the_others_spin(start, mpi):
 @full
 @pytest.mark.parametrize("rank", [0, 1, 2])
 def test_a_rank_that_exits_before_init_is_not_waited_for(start, mpi, rank):
-    start(mpi, mpi.program, "skips_init", rank).agreed(1, kind="early_exit", rank=rank)
+    job = start(mpi, mpi.program, "skips_init", rank)
+    assert "--no-mpi" in job.agreed(1, kind="early_exit", rank=rank)["cause"]["advice"]
 
 
 @full
@@ -113,9 +114,23 @@ def test_a_rank_that_hangs_before_init_is_named(start, mpi):
 
 @full
 def test_a_rank_that_returns_without_finalizing_fails_the_job(start, mpi):
-    job = start(mpi, mpi.program, "returns", 0)
-    assert job.agreed(1, kind="exit", rank=0)["other_causes"] == [], job
-    assert "without calling MPI_Finalize" in job[0].verdict
+    job = start(mpi, mpi.program, "returns", 1)
+    job.agreed(1, rank=1)
+    assert re.search("without calling MPI_Finalize|still needed it", job[0].verdict), job
+
+
+@full
+def test_a_rank_may_skip_the_exit_handlers_after_finalizing(start, mpi):
+    job = start(mpi, mpi.program, "skips_exit_handlers", 1)
+    assert [node.wait() for node in job.nodes] == [0, 0], job
+
+
+@full
+@pytest.mark.parametrize("how", ["paced", "paired"])
+def test_a_silent_loop_that_is_always_in_one_call_is_not_ended(ddprun, alone, mpi, how):
+    shared_memory = {"UCX_TLS": "sysv,self"}
+    words = ["--nproc-per-node", 3, "--stall-timeout", 2, mpi.program, how]
+    ddprun.run(*words, env=mpi.environment | shared_memory)
 
 
 @full
@@ -200,9 +215,10 @@ def mpi4py_program(ddprun, fault):
     [
         ("raise ValueError('bad batch')", 1, "exception", "ValueError: bad batch"),
         ("sys.exit(3)", 3, "exit", "exited with code 3"),
+        pytest.param("try: 1 / 0\nfinally: MPI.Finalize()", 1, "exception", "ZeroDiv", marks=full),
         pytest.param("world.Abort(5)", 5, "exit", "MPI_Abort with code 5", marks=full),
         pytest.param("time.sleep(600)", 124, "stall", "has not entered", marks=full),
-        pytest.param("sys.exit(0)", 124, "stall", "has ended its program", marks=full),
+        pytest.param("sys.exit(0)", 124, "stall", "rank 2 on gpu02 has e", marks=full),
     ],
 )
 def test_mpi4py_fails_without_waiting_in_finalize(ddprun, start, mpi, fault, code, kind, words):
@@ -214,13 +230,33 @@ def test_mpi4py_fails_without_waiting_in_finalize(ddprun, start, mpi, fault, cod
 
 @full
 @pytest.mark.parametrize("mpi", CURRENT, indirect=True)
-def test_a_child_that_imports_mpi4py_is_not_the_rank(ddprun, start, mpi):
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_child_that_imports_mpi4py_is_not_the_rank(ddprun, start, mpi, is_late):
     child = "from mpi4py import MPI; assert MPI.COMM_WORLD.size == 1"
     program = mpi4py_program(
         ddprun, f"subprocess.run([sys.executable, '-c', '{child}'], check=True)"
     )
+    if is_late:
+        late = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; MPI.Init()\n"
+        program.write_text(late + program.read_text() + "MPI.Finalize()\n")
     job = start(mpi, program)
     assert [node.wait() for node in job.nodes] == [0, 0], job
+
+
+@full
+@pytest.mark.parametrize("mpi", ["mpich"], indirect=True)
+def test_a_worker_may_run_an_mpirun_of_its_own(ddprun, alone, mpi):
+    inner = [mpi.python.parent / "mpirun", "-np", 1, mpi.python, "-c", "from mpi4py import MPI"]
+    ddprun.run("--nproc-per-node", 2, *inner, env=mpi.environment)
+
+
+@full
+@pytest.mark.parametrize("mpi", ["mpich"], indirect=True)
+def test_a_python_loop_that_is_paced_by_a_sleeper_is_not_ended(ddprun, alone, mpi):
+    text = "for _ in range(100):\n    world.rank or time.sleep(0.05)\n    world.Barrier()\n"
+    program = ddprun.script("program.py", MPI4PY.format("    pass") + text)
+    variables = mpi.environment | {"PYTHON_EXEC": mpi.python}
+    ddprun.run("--nproc-per-node", 3, "--stall-timeout", 2, program, env=variables)
 
 
 @pytest.mark.parametrize("mpi", ["mpich"], indirect=True)

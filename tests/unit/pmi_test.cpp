@@ -50,6 +50,7 @@ struct SeenRank {
   std::string call;
   NativeCall kind = NativeCall::none;
   Duration idle_for = 60s;
+  Duration dormant_for = 60s;
 };
 
 struct NativeWaits {
@@ -61,7 +62,8 @@ struct NativeWaits {
                       .activity = Activity::computing,
                       .still_for = rank.idle_for,
                       .position = {.call = rank.call, .native_call = rank.kind},
-                      .idle_for = rank.idle_for});
+                      .idle_for = rank.idle_for,
+                      .dormant_for = rank.dormant_for});
     }
   }
 
@@ -155,6 +157,7 @@ TEST_CASE("waits in uncounted calls end a job only if no healthy job could look 
   CHECK(NativeWaits({reduces, receives, reduces}).finding() == "certain 1");
   CHECK(NativeWaits({receives, receives}).finding() == "certain ");
   CHECK(NativeWaits({reduces, works}).finding() == "guess 1");
+  CHECK(NativeWaits({reduces, {.dormant_for = 0s}}).finding() == "guess 1");
   CHECK(NativeWaits({reduces, reduces}).finding() == "guess ");
   CHECK(NativeWaits({sends, receives}).finding() == "guess ");
   CHECK(NativeWaits({receives, works, sleeps}).finding() == "nothing");

@@ -1,5 +1,5 @@
 // An MPI program in which one rank goes wrong. The tests compile it for each MPI.
-// usage: mpi_faults [FAULT RANK]
+// usage: mpi_faults [FAULT RANK | paced | paired]
 
 #include <mpi.h>
 #include <unistd.h>
@@ -8,9 +8,29 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string>
+#include <thread>
+#include <vector>
 
 [[gnu::noinline]] void load_batch() {
   for (;;) pause();
+}
+
+bool is_told_to_go() { return access("go", F_OK) == 0; }
+
+// These look stuck at every glance, but make progress.
+void work_quietly(const std::string& how, int rank) {
+  MPI_Comm pair{};
+  MPI_Comm_split(MPI_COMM_WORLD, how == "paced" || rank > 0 ? 1 : 0, rank, &pair);
+  int is_done = how != "paced" && rank == 0 ? 1 : 0;
+  const double end = MPI_Wtime() + 5;
+  std::vector<double> numbers(how == "paced" ? 1 : 1 << 20);
+  for (volatile long step = 0; is_done == 0; step = step + 1) {
+    if (how == "paced" && rank == 0) usleep(50'000);
+    numbers[0] = MPI_Wtime() > end ? 1 : 0;
+    MPI_Allreduce(MPI_IN_PLACE, numbers.data(), numbers.size(), MPI_DOUBLE, MPI_MAX, pair);
+    is_done = numbers[0] > 0 ? 1 : 0;
+  }
+  MPI_Comm_free(&pair);
 }
 
 int main(int argc, char** argv) {
@@ -48,7 +68,13 @@ int main(int argc, char** argv) {
     MPI_Comm_spawn("true", MPI_ARGV_NULL, 1, MPI_INFO_NULL, 0, MPI_COMM_SELF, &node,
                    MPI_ERRCODES_IGNORE);
   }
-  while (fault == "computes" && access("go", F_OK) != 0) continue;
+  if (fault == "computes") {
+    std::thread([] {
+      while (!is_told_to_go()) continue;
+    }).join();
+  }
+  if (argc == 2) work_quietly(argv[1], rank);
   MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
   MPI_Finalize();
+  if (fault == "skips_exit_handlers") _exit(0);
 }

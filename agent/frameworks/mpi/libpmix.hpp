@@ -35,7 +35,7 @@ enum class Type : std::uint16_t {
 struct Info {
   std::array<char, 512> key{};
   std::uint32_t directives = 0;
-  alignas(8) Type type{};
+  alignas(8) Type type = Type::flag;
   alignas(8) std::array<std::byte, 24> value{};
 };
 

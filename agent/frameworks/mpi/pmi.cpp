@@ -54,7 +54,7 @@ Pmi::Answer Pmi::greet(std::optional<int>& rank, Fields& fields) const {
   rank = claimed;
   return {fmt::format("cmd=initack\ncmd=set size={}\ncmd=set rank={}\ncmd=set debug=0\n",
                       world_size_, claimed),
-          RankEvent{RankEvent::Kind::joined, claimed}};
+          RankEvent{.rank = claimed, .is_of_pmi_1 = true}};
 }
 
 Pmi::Answer Pmi::answer(std::optional<int>& rank, std::string_view line) {

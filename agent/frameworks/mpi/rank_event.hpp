@@ -19,6 +19,7 @@ struct RankEvent {
   int rank = 0;
   int code = 0;      // of an abort
   std::string text;  // a message, or what is needed
+  bool is_of_pmi_1 = false;
 };
 
 }  // namespace ddprun::mpi

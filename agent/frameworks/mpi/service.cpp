@@ -30,8 +30,7 @@ Service::Service(net::EventLoop& loop, Node node)
 
 // MPICH removes its shared memory only in MPI_Finalize, so each failed attempt would leave some.
 Service::~Service() {
-  if (!pmi_) return;
-  for (const std::string& path : mpich_shared_memory(node_.assignment)) unlink(path.c_str());
+  for (const std::string& path : leftovers_) unlink(path.c_str());
 }
 
 void Service::on_data(Client& client, std::string_view bytes) {
@@ -40,16 +39,29 @@ void Service::on_data(Client& client, std::string_view bytes) {
     pass_to_pmix(client, bytes);
     return;
   }
+  if (!pmi_) leftovers_ = mpich_shared_memory(node_.assignment);
   Pmi& pmi = pmi_ ? *pmi_ : pmi_.emplace(node_.assignment);
   bool is_garbled = false;
   for (const std::string& line : take_lines(client.unread, bytes)) {
     const Pmi::Answer answer = pmi.answer(client.rank, line);
     is_garbled = is_garbled || answer.is_garbled;
-    if (answer.event) node_.on_event(*answer.event);
+    if (answer.event) tell(client, *answer.event);
     if (!answer.reply.empty()) client.stream->write(answer.reply);
     if (answer.enters_barrier) enter_barrier(client);
   }
   if (is_garbled || client.unread.size() > longest_pmi_line) client = {};
+}
+
+void Service::tell(Client& client, const RankEvent& event) {
+  client.has_finalized = client.has_finalized || event.kind == RankEvent::Kind::finalized;
+  const auto is_that_rank = [&](const Client& each) {
+    return each.rank == event.rank && !each.has_finalized;
+  };
+  if (event.kind == RankEvent::Kind::joined && std::ranges::count_if(clients_, is_that_rank) > 1) {
+    node_.on_event({RankEvent::Kind::unserved, event.rank, 0, "two processes in one rank"});
+  } else {
+    node_.on_event(event);
+  }
 }
 
 void Service::enter_barrier(Client& client) {

@@ -45,10 +45,12 @@ class Service {
     std::string unread;
     std::optional<int> rank;
     bool is_in_barrier = false;
+    bool has_finalized = false;
   };
 
   void on_data(Client& client, std::string_view bytes);
   void pass_to_pmix(Client& client, std::string_view bytes);
+  void tell(Client& client, const RankEvent& event);
   void enter_barrier(Client& client);
   void begin_exchange(std::string bytes, std::function<void(const std::string&)> done);
   void carry_out(Allgather::Step step);
@@ -65,6 +67,7 @@ class Service {
   std::optional<Allgather> allgather_;
   std::deque<Exchange> exchanges_;  // the first is under way
   std::optional<Pmi> pmi_;
+  std::vector<std::string> leftovers_;
   std::optional<PmixLink> pmix_;
 };
 

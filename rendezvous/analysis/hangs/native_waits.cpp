@@ -28,13 +28,20 @@ Duration shortest_idleness(const RankStates& ranks) {
       ->snapshot.idle_for;
 }
 
-// A healthy loop around one collective, or around a send and its receive, looks the same at every
-// glance. Calls that can never match each other do not.
+// A healthy loop around one collective, or around a send and its receive, may look the same at
+// every glance. Python keeps its variables off the stack, so there two ranks in one collective may
+// be at work in a group of their own.
+bool may_be_moving(const RankStates& all, const RankStates& most) {
+  if (std::ranges::count(all, NativeCall::other, kind_of_call) > 0) return true;
+  const bool is_python = most[0]->snapshot.has_answered;
+  return kind_of_call(most[0]) == NativeCall::collective &&
+         (most.size() == all.size() || (is_python && most.size() > 1));
+}
+
 Stall explain_all_waiting(const RankStates& all) {
   const RankStates most = in_commonest_call(all);
   const RankStates odd = only(all, [&](auto& seen) { return call_of(&seen) != call_of(most[0]); });
-  const bool can_match = std::ranges::count(all, NativeCall::other, kind_of_call) > 0 ||
-                         (odd.empty() && kind_of_call(most[0]) == NativeCall::collective);
+  const bool can_match = may_be_moving(all, most);
   Stall stall{.kind = can_match ? Stall::Kind::guess : Stall::Kind::mismatch,
               .culprits = odd.size() < most.size() && !can_match ? odd : RankStates(),
               .waiters = all,
@@ -73,13 +80,18 @@ std::optional<Stall> find_native_wait(const JobSnapshot& job, Duration threshold
   const RankStates waiters = in_commonest_call(held);
   Stall stall = blame_absent(idle.empty() ? free : idle, waiters, call_of(waiters[0]), false);
   stall.waited = shortest_idleness(waiters);
-  if (const RankStates alive = only(idle, std::not_fn(&RankState::has_exited)); !alive.empty())
-    stall.waited = std::min(stall.waited, shortest_idleness(alive));
-  if (std::ranges::all_of(others, [&](auto* seen) { return is_idle(*seen); })) return stall;
-  // While any rank works, the waiters may be coming back to the same call again and again.
-  if (!idle.empty()) return std::nullopt;
+  const RankStates alive = only(idle, std::not_fn(&RankState::has_exited));
+  if (!alive.empty()) stall.waited = std::min(stall.waited, shortest_idleness(alive));
+  const bool are_all_idle = std::ranges::all_of(others, [&](auto* seen) { return is_idle(*seen); });
+  if (!are_all_idle && !idle.empty()) return std::nullopt;
+  // While a rank works or wakes, the waiters may be coming back to the same call again and again.
+  const auto is_dormant = [&](const RankState* seen) {
+    return seen->snapshot.has_left || seen->snapshot.dormant_for >= stall.waited / 2;
+  };
+  if (are_all_idle && std::ranges::all_of(alive, is_dormant)) return stall;
   stall.kind = Stall::Kind::guess;
-  stall.advice = "that rank is at work, and ddprun cannot count these calls, so this ends no job";
+  stall.may_be_healthy = true;
+  stall.advice = "that rank is not idle, and ddprun cannot count these calls, so this ends no job";
   return stall;
 }
 

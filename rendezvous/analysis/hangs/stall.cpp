@@ -416,6 +416,7 @@ class Search {
 }  // namespace
 
 bool Stall::is_busy() const {
+  if (may_be_healthy) return true;
   return may_be_slow && std::ranges::all_of(culprits, [](const RankState* seen) {
            const Position& position = seen->snapshot.position;
            return seen->snapshot.is_working && position.phase.empty();

@@ -27,7 +27,8 @@ struct Stall {
   Duration waited{};
   std::string headline;
   std::string advice;
-  bool may_be_slow = false;  // nothing shows that the culprits will never come
+  bool may_be_slow = false;     // nothing shows that the culprits will never come
+  bool may_be_healthy = false;  // nor that they are even late
 };
 
 // Why ranks that have stood still for `threshold` are waiting, if any are. Groups advance

@@ -51,7 +51,7 @@ def exception_in_flight(thread: int) -> BaseException | None:
 def answer(error: BaseException) -> str:
     import json
 
-    return json.dumps({"in_flight": description(error), "caught": _is_caught(error)})
+    return json.dumps({"in_flight": description(error), "caught": is_caught(error)})
 
 
 def exit_call(status: object, handled: BaseException | None) -> str:
@@ -97,7 +97,7 @@ def _search_heap(thread: int) -> BaseException | None:
     return min(found)[-1] if found else None
 
 
-def _is_caught(error: BaseException) -> bool:
+def is_caught(error: BaseException) -> bool:
     """Whether it has reached an `except` clause with no `raise`, and not `finally` or `with`."""
     import ast
     import linecache

@@ -121,6 +121,9 @@ def _skip_barrier_after_failure(state: Any, link: Link) -> None:
 
     @functools.wraps(real)
     def shutdown(self: Any) -> None:
+        # The exit handler comes here again, should the program catch the error after all.
+        if link.is_own_process() and link.is_unwinding():
+            return
         is_exiting = not threading.main_thread().is_alive()
         if is_exiting and self.client is not None and link.is_own_process():
             if link.failure_code():

@@ -126,6 +126,14 @@ class Link:
             return 1
         return self._exit.code if self._exit and self._exit.has_ended_program() else 0
 
+    def is_unwinding(self) -> bool:
+        """Whether the caller is in a `finally` or the like, with a failure on its way out."""
+        from . import describe
+
+        error = sys.exc_info()[1]
+        is_failure = isinstance(error, Exception) or getattr(error, "code", None)
+        return error is not None and bool(is_failure) and not describe.is_caught(error)
+
     def tell_leaving(self) -> None:
         if self._exit is not None and self._exit.handled:
             self._send("answer", f'{{"in_flight": {self._exit.error}, "caught": true}}')
