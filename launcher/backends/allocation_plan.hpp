@@ -4,6 +4,7 @@
 
 #include "launcher/backends/fan_out.hpp"
 #include "launcher/sites/site.hpp"
+#include "rendezvous/base/unique_fd.hpp"
 
 namespace ddprun {
 
@@ -13,5 +14,8 @@ bool take_from_allocation(JobSpec& spec, Allocation& allocation);
 
 FanOut plan_allocation(JobSpec& spec, const Allocation& allocation,
                        const Installation& installation);
+
+// Keeps other jobs from starting on the allocation's nodes, until the result is closed.
+UniqueFd claim_allocation(const Allocation& allocation);
 
 }  // namespace ddprun

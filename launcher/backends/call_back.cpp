@@ -19,7 +19,9 @@
 #include "launcher/options/values.hpp"
 #include "launcher/remote/child.hpp"
 #include "launcher/remote/login_command.hpp"
+#include "rendezvous/base/descriptors.hpp"
 #include "rendezvous/base/formatting.hpp"
+#include "rendezvous/base/text.hpp"
 #include "rendezvous/net/delivery.hpp"
 #include "rendezvous/net/sockets.hpp"
 #include "rendezvous/net/tls.hpp"
@@ -28,6 +30,7 @@ namespace ddprun {
 namespace {
 
 constexpr std::size_t call_key_bytes = 32;
+constexpr std::string_view relay_word = "relay";
 
 std::string key_for_call(const std::string& secret, const std::string& nonce) {
   return net::sign(secret, "ddprun call " + nonce);
@@ -51,7 +54,9 @@ class CallBackTransport : public Transport {
 
   // A task that has called needs the time to end its workers.
   ~CallBackTransport() override {
-    if (tool_ && !is_ready_) tool_->send(SIGKILL);
+    if (!tool_ || is_ready_) return;
+    tool_->send(SIGKILL);
+    cancel_queued_job();
   }
 
   void send(const launcher_link::Message& message) override {
@@ -59,6 +64,16 @@ class CallBackTransport : public Transport {
   }
 
  private:
+  // The job outlives the tool. Nothing waits for this, as a stop leaves too little time.
+  void cancel_queued_job() {
+    if (call_.queued_mark.empty()) return;
+    tools_streams_->read_now();
+    const Command cancel{call_.path, cancelling_words(call_, first_errors_), environment_entries()};
+    if (cancel.arguments.empty()) return;
+    const UniqueFd nowhere = open_nowhere();
+    spawn(cancel, {nowhere.get(), nowhere.get(), nowhere.get()}, {.parent_death_signal = 0});
+  }
+
   void start(net::EventLoop& loop) {
     listener_ = net::Listener::tcp(loop, "", 0);
     listener_->accept(std::bind_front(&CallBackTransport::on_caller, this));
@@ -73,6 +88,7 @@ class CallBackTransport : public Transport {
       words.insert(words.end(), {call_.secret_path, random_hex(16)});
       key_ = key_for_call(call_.secret, words.back());
     }
+    if (call_.relays_signals) words.emplace_back(relay_word);
     UniqueFd streams;
     std::tie(tools_streams_, streams) = net::Stream::to_descriptor(loop);
     const UniqueFd nowhere(open("/dev/null", O_WRONLY | O_CLOEXEC));
@@ -124,6 +140,8 @@ class CallBackTransport : public Transport {
   }
 
   void on_errors(std::string_view bytes) {
+    constexpr std::size_t enough = 4096;
+    if (first_errors_.size() < enough) first_errors_ += bytes;
     last_words_.feed(bytes, Clock::now());
     if (is_ready_)
       handlers_.on_message(launcher_link::Output{StandardStream::err, -1, "", std::string(bytes)});
@@ -146,7 +164,10 @@ class CallBackTransport : public Transport {
 
   void leave_for_tools_failure(int code) {
     tools_streams_->read_now();
-    const std::vector<std::string> lines = last_words_.lines();
+    std::vector<std::string> lines = last_words_.lines();
+    std::erase_if(lines, [this](const std::string& line) {
+      return !call_.queued_mark.empty() && line.starts_with(call_.queued_mark);
+    });
     const std::string& name = call_.words.front();
     const Departure departure{
         .how = lines.empty() ? fmt::format("{} exited with code {} before ddprun had started there",
@@ -176,6 +197,7 @@ class CallBackTransport : public Transport {
   bool is_closed_ = false;
   bool has_tool_exited_ = false;
   protocol::FrameReader frames_{launcher_link::max_frame_bytes};
+  std::string first_errors_;
   Tail last_words_;
   net::Timer deadline_;
   net::Lifetime lifetime_;
@@ -185,12 +207,15 @@ class CallBackTransport : public Transport {
 // this task's process group.
 class Caller {
  public:
-  Caller(const std::vector<std::string>& addresses, int port, std::string key)
+  Caller(const std::vector<std::string>& addresses, int port, std::string key, bool relays)
       : key_(std::move(key)),
-        // Flux sends its time limit's SIGALRM to the tasks. The launcher passes on the others.
+        // Flux sends its time limit's SIGALRM to the tasks. The launcher passes on the others,
+        // except where only tasks get them: one of those relays, and its agent tells the job.
         signals_(loop_, {SIGTERM, SIGINT, SIGHUP, SIGALRM, SIGUSR1, SIGUSR2},
-                 [this](int signal) {
-                   if ((signal == SIGTERM || signal == SIGALRM) && agent_) agent_->send(SIGTERM);
+                 [this, relays](int signal) {
+                   if (!agent_) return;
+                   if (signal == SIGTERM || signal == SIGALRM) agent_->send(SIGTERM);
+                   if (relays && (signal == SIGUSR1 || signal == SIGUSR2)) agent_->send(signal);
                  }),
         dial_(loop_, addresses, port, 20s, std::bind_front(&Caller::on_dialled, this)) {}
 
@@ -264,6 +289,17 @@ class Caller {
 
 }  // namespace
 
+std::vector<std::string> cancelling_words(const ToolCall& call, std::string_view errors) {
+  if (call.queued_mark.empty()) return {};
+  // Half an id may be another job's.
+  for (const std::string& line : split(errors.substr(0, errors.rfind('\n') + 1), '\n')) {
+    if (!line.starts_with(call.queued_mark)) continue;
+    const std::string id = line.substr(call.queued_mark.size());
+    if (!id.empty() && !id.starts_with('-')) return {call.words.front(), "cancel", id};
+  }
+  return {};
+}
+
 Transport::Factory call_back_transport(const ToolCall& call) {
   return [call](net::EventLoop& loop, Transport::Handlers handlers) {
     return std::make_unique<CallBackTransport>(loop, call, std::move(handlers));
@@ -271,11 +307,13 @@ Transport::Factory call_back_transport(const ToolCall& call) {
 }
 
 int run_call_back(const std::vector<std::string>& words) {
-  if (words.size() != 2 && words.size() != 4)
+  const bool relays = !words.empty() && words.back() == relay_word;
+  const std::size_t count = words.size() - (relays ? 1 : 0);
+  if (count != 2 && count != 4)
     throw UsageError(fmt::format("{} is for ddprun's own use", call_back_word));
   net::load_tls();
   std::string key;
-  if (words.size() == 4) {
+  if (count == 4) {
     key = key_for_call(read_key_file({words[2], "a node that shares your home"}), words[3]);
   } else {
     key.resize(2 * call_key_bytes);
@@ -285,7 +323,7 @@ int run_call_back(const std::vector<std::string>& words) {
   survive_failed_writes();
   std::ignore = std::signal(SIGCHLD, SIG_DFL);
   const int port = read_number<highest_port>({words[1], "the port"});
-  const std::string problem = Caller(split(words[0], ','), port, key).run();
+  const std::string problem = Caller(split(words[0], ','), port, key, relays).run();
   if (!problem.empty()) {
     throw std::runtime_error(fmt::format("{} cannot reach the launcher on port {} of {}: {}",
                                          net::host_name(), port, words[0], problem));

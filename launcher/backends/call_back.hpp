@@ -23,8 +23,14 @@ struct ToolCall {
   std::string secret;
   std::string advice;     // for when the tool fails
   std::string busy_text;  // a failure with these words is worth another try
+  // These two are as in Allocation.
+  std::string queued_mark;
+  bool relays_signals = false;
   Duration patience = 60s;
 };
+
+// The command that cancels the job which the tool has queued, given its stderr. Empty if none.
+std::vector<std::string> cancelling_words(const ToolCall& call, std::string_view errors);
 
 Transport::Factory call_back_transport(const ToolCall& call);
 

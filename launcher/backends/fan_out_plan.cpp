@@ -147,7 +147,8 @@ protocol::NodeRange count_nodes(JobSpec& spec, std::size_t named, std::size_t by
 FanOut plan_nodes(const JobSpec& spec, const Installation& installation,
                   std::vector<std::string> hosts) {
   FanOut plan{.run = plan_run(spec, installation, environment_variable),
-              .order = make_order(spec, installation)};
+              .order = make_order(spec, installation),
+              .last_signal = spec.last_signal};
   const RendezvousConfig& rendezvous = plan.run.agent.rendezvous;
   if (spec.names_endpoint() && (!rendezvous.key.empty() || rendezvous.endpoint.is_loopback()))
     plan.order.secret = rendezvous.key;

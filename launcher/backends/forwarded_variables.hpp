@@ -1,9 +1,13 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace ddprun {
+
+// Before a name in an order's environment: the value is for nodes that have none of their own.
+inline constexpr std::string_view unless_set_prefix = "DDPRUN_UNLESS_SET_";
 
 // Whether a variable is sent to other machines. Those that describe this machine or login are not.
 bool travels(std::string_view name);

@@ -15,6 +15,7 @@
 #include "agent/core/agent.hpp"
 #include "agent/launcher_link/control_socket.hpp"
 #include "agent/workers/worker_command.hpp"
+#include "launcher/backends/forwarded_variables.hpp"
 #include "launcher/backends/run_node.hpp"
 #include "launcher/daemon/daemon_link.hpp"
 #include "launcher/daemon/isolation.hpp"
@@ -106,7 +107,12 @@ void take_on_surroundings(const launcher_link::Order& order) {
       order.directory.text == "." ? std::filesystem::current_path().native() : directory;
   for (const Bytes& entry : order.environment) {
     const std::size_t equals = entry.text.find('=');
-    variables[entry.text.substr(0, equals)] = entry.text.substr(equals + 1);
+    const std::string name = entry.text.substr(0, equals);
+    if (name.starts_with(unless_set_prefix)) {
+      variables.try_emplace(name.substr(unless_set_prefix.size()), entry.text.substr(equals + 1));
+    } else {
+      variables[name] = entry.text.substr(equals + 1);
+    }
   }
   if (order.directory.text == ".") {
     hold_synced_folder();
@@ -136,7 +142,7 @@ RunPlan plan_order(const launcher_link::Order& order, Installation installation)
   const bool names_port = spec.master_port.is_given();
   spec.master_address.set_default({"127.0.0.1", "the launcher"});
   loosen_node_ranks(spec);
-  spec.shares_threads = is_pbs_thread_count(environment_variable) &&
+  spec.shares_threads = is_pbs_count_for_node(own_surroundings()) &&
                         std::ranges::none_of(order.environment, [](const Bytes& entry) {
                           return entry.text.starts_with("OMP_NUM_THREADS=");
                         });

@@ -81,9 +81,11 @@ std::optional<int> run_on_allocation(JobSpec& spec, const Site& site,
   Allocation allocation = site.allocation();
   if (!allocation.warning.empty()) spec.notes.push_back(allocation.warning);
   if (allocation.nodes.empty() || !take_from_allocation(spec, allocation)) return std::nullopt;
-  FanOut plan = plan_allocation(spec, allocation, installation);
-  plan.last_signal = site.last_signal;
-  if (!spec.dry_run) return run_fan_out(plan).value_or(exit_code::infrastructure);
+  const FanOut plan = plan_allocation(spec, allocation, installation);
+  if (!spec.dry_run) {
+    const UniqueFd claim = claim_allocation(allocation);
+    return run_fan_out(plan).value_or(exit_code::infrastructure);
+  }
   std::vector<std::string> nodes;
   nodes.reserve(allocation.nodes.size());
   for (const Allocation::Node& node : allocation.nodes)

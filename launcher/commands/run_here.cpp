@@ -1,6 +1,9 @@
 #include "launcher/commands/run_here.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <csignal>
 
 #include <fmt/core.h>
 
@@ -86,6 +89,17 @@ void find_credentials(const std::optional<UnderSlurm>& slurm, bool meets_as_step
   }
 }
 
+// The agent would pass SIGHUP on as it came, and programs save their work on SIGTERM.
+void take_hangup_as_sigterm(std::vector<int>& stop_signals) {
+  if (std::ranges::count(stop_signals, SIGTERM) == 0 || std::erase(stop_signals, SIGHUP) == 0)
+    return;
+  struct sigaction action{};
+  if (sigaction(SIGHUP, nullptr, &action) != 0 || action.sa_handler == SIG_IGN) return;
+  action.sa_handler = [](int) { kill(getpid(), SIGTERM); };
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGHUP, &action, nullptr);
+}
+
 }  // namespace
 
 int run_here(JobSpec& spec, const std::optional<SlurmJob>& job, const Installation& installation) {
@@ -108,6 +122,7 @@ int run_here(JobSpec& spec, const std::optional<SlurmJob>& job, const Installati
     const DryRun result = dry_run(spec, *plan);
     return std::max(print(result.text), result.exit_code);
   }
+  if (spec.last_signal == SIGHUP) take_hangup_as_sigterm(plan->agent.stop_signals);
   find_credentials(slurm, meets_as_step, plan->agent);
   if (slurm) {
     if (std::string warning = hear_slurms_stop(slurm->job); !warning.empty())

@@ -128,6 +128,8 @@ struct JobSpec : ClusterOptions {
   bool is_key_private = false;                               // even if its mode lets everyone read
   bool is_replaced = false;                                  // these two are as in AgentConfig
   bool shares_threads = false;
+  bool is_id_from_command = false;
+  int last_signal = 0;  // its way to say SIGTERM
   std::optional<StatusFile> status_file;
   std::string meeting_advice;
   std::vector<std::string> notes;  // printed at start-up

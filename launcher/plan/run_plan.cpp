@@ -177,6 +177,7 @@ RunPlan plan_run(const JobSpec& spec, const Installation& installation,
                  const ReadVariable& read_variable) {
   RunPlan plan{.torch_error_file = read_variable("TORCHELASTIC_ERROR_FILE").value_or(""),
                .status_file = spec.status_file,
+               .is_id_from_command = spec.is_id_from_command,
                .meeting_advice = spec.meeting_advice};
   AgentConfig& config = plan.agent;
   config.notes = spec.notes;

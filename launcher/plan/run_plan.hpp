@@ -15,6 +15,7 @@ struct RunPlan {
   std::string report_file;
   std::string torch_error_file;  // ddprun's own TORCHELASTIC_ERROR_FILE
   std::optional<StatusFile> status_file;
+  bool is_id_from_command = false;
   std::string meeting_advice;  // the site's, for nodes that do not find each other
 };
 

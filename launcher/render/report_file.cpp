@@ -105,8 +105,7 @@ std::vector<VerdictFile> report_files(const RunPlan& plan) {
   }
   if (const std::optional<StatusFile>& file = plan.status_file) {
     files.push_back({file->path, [file = *file](const Verdict& verdict, bool) {
-                       const bool is_due = !file.is_failure_file || verdict.exit_code() != 0;
-                       return is_due ? write_status(file, verdict_text(verdict)) : "";
+                       return write_status(file, verdict_text(verdict), verdict.exit_code() == 0);
                      }});
   }
   return files;

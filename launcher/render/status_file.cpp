@@ -29,6 +29,22 @@ bool drop_evidence(std::vector<std::string>& lines) {
   return true;
 }
 
+// Without ddprun's lines, the evidence below them, and a last one that was cut short.
+std::string programs_status(std::string_view text) {
+  constexpr std::string_view mark = "ddprun: ";
+  constexpr std::string_view cut = "...\n";
+  std::string kept;
+  bool is_ours = false;
+  while (!text.empty()) {
+    const std::string_view line = text.substr(0, std::min(text.find('\n'), text.size()) + 1);
+    text.remove_prefix(line.size());
+    const bool is_stump = line.ends_with(cut) && line.size() < mark.size() + cut.size();
+    is_ours = line.starts_with(mark) || (is_ours && (line.starts_with("    ") || is_stump));
+    if (!is_ours) kept += line;
+  }
+  return kept;
+}
+
 }  // namespace
 
 std::string fit_status(std::string_view text, std::size_t most_bytes) {
@@ -42,15 +58,37 @@ std::string fit_status(std::string_view text, std::size_t most_bytes) {
   return fitted.substr(0, end).append(ellipsis);
 }
 
+std::string merge_status(const StatusFile& file, std::string_view present, std::string_view text,
+                         bool is_success) {
+  constexpr std::size_t least_room = 64;
+  std::string kept = programs_status(present);
+  if (is_success && (file.is_failure_file || !kept.empty())) return kept;
+  if (!kept.empty() && kept.size() + least_room > file.most_bytes) return kept;
+  if (!kept.empty() && !kept.ends_with('\n')) kept += '\n';
+  return kept + fit_status(text, file.most_bytes - kept.size());
+}
+
 // In place, because Kubernetes mounts the file itself.
-std::string write_status(const StatusFile& file, std::string_view text) {
-  const int flags = O_WRONLY | O_TRUNC | O_CLOEXEC | O_NONBLOCK;
-  const UniqueFd fd(open(file.path.c_str(), file.is_failure_file ? flags | O_CREAT : flags, 0644));
+std::string write_status(const StatusFile& file, std::string_view text, bool is_success) {
+  const int flags = O_RDWR | O_CLOEXEC | O_NONBLOCK;
+  const bool creates = file.is_failure_file && !is_success;
+  const UniqueFd fd(open(file.path.c_str(), creates ? flags | O_CREAT : flags, 0644));
   if (!fd) return errno == ENOENT ? "" : error_text(errno);
-  const std::string fitted = fit_status(text, file.most_bytes);
-  const ssize_t written = write(fd.get(), fitted.data(), fitted.size());
-  if (written == std::ssize(fitted)) return {};
-  return error_text(written < 0 ? errno : ENOSPC);
+  std::string present(std::size_t{64} << 10, '\0');
+  const ssize_t size = pread(fd.get(), present.data(), present.size(), 0);
+  if (size == std::ssize(present)) return {};  // far more than the site shows
+  present.resize(std::max<ssize_t>(size, 0));
+  const std::string merged = merge_status(file, present, text, is_success);
+  if (merged == present) return {};
+  if (merged.empty()) {
+    if (file.is_failure_file && unlink(file.path.c_str()) == 0) return {};
+  } else if (const ssize_t written = write(fd.get(), merged.data(), merged.size());
+             written != std::ssize(merged)) {
+    return error_text(written < 0 ? errno : ENOSPC);
+  }
+  const bool is_whole =
+      merged.size() >= present.size() || ftruncate(fd.get(), std::ssize(merged)) == 0;
+  return is_whole ? "" : error_text(errno);
 }
 
 }  // namespace ddprun

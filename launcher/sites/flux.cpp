@@ -18,9 +18,11 @@ namespace {
 Allocation flux_allocation(const Surroundings& here) {
   Allocation allocation{
       .source = "the Flux instance",
+      .id = here.variable("FLUX_URI").value_or(""),
       .advice =
           "every node needs this ddprun at the same path, and no other job of the instance "
           "may be running there",
+      .queued_mark = "jobid: ",
       .own_variables = {"FLUX_*"}};
   const std::optional<std::string> owner = here.tool({"flux", "getattr", "security.owner"});
   // The system's instance is the whole cluster, and nobody's allocation.
@@ -35,9 +37,11 @@ Allocation flux_allocation(const Surroundings& here) {
   for (std::string& host : expand_host_list(trim(*hosts))) {
     const std::string only_there = fmt::format("--requires=rank:{}", allocation.nodes.size());
     allocation.nodes.push_back({std::move(host),
-                                {"flux", "run", "--nodes=1", "--ntasks=1", "--exclusive",
-                                 only_there, "--setopt=pmi=off"}});
+                                {"flux", "run", "--verbose", "--nodes=1", "--ntasks=1",
+                                 "--exclusive", only_there, "--setopt=pmi=off"}});
   }
+  // The instance passes these to all of its jobs, and one agent tells every worker.
+  if (!allocation.nodes.empty()) allocation.nodes.front().relays_signals = true;
   return allocation;
 }
 
@@ -78,6 +82,8 @@ std::optional<Site> find_flux(const Surroundings& here) {
     site.place = std::bind_front(place_in_flux_job, here, *job);
   } else if (here.has("FLUX_URI") && !here.has("FLUX_PROXY_REMOTE")) {
     site.name = {"Flux, in an instance", "FLUX_URI"};
+    // The instance takes either signal itself, and hangs up on its script.
+    site.last_signal = SIGHUP;
     if (!here.is_under_mpirun()) site.allocation = std::bind_front(flux_allocation, here);
   } else {
     return std::nullopt;

@@ -10,8 +10,10 @@ namespace ddprun {
 namespace {
 
 Allocation grid_engine_allocation(const Surroundings& here, const Setting& file) {
+  if (!here.file(file)) return without_host_file(here, file, here.setting("NHOSTS"));
   Allocation allocation{
       .source = file.source,
+      .id = file.value,
       .tool_folders = {here.variable("SGE_BINARY_PATH").value_or("/usr/bin")},
       .advice =
           "the parallel environment needs control_slaves TRUE, and every node needs this "

@@ -23,6 +23,13 @@ bool is_plain_host_name(const std::string& name) {
   return name.size() <= longest && !name.starts_with('-') && std::ranges::all_of(name, fits);
 }
 
+std::string missing_file_text(const Setting& path) {
+  return fmt::format(
+      "{} names '{}', which is not there; in a container, mount it, run ddprun outside, or give "
+      "--standalone for this node alone",
+      path.source, path.value);
+}
+
 }  // namespace
 
 std::optional<Setting> Surroundings::setting(const char* name) const {
@@ -45,12 +52,7 @@ bool Surroundings::is_under_mpirun() const {
 
 std::vector<ListedHost> read_listed_hosts(const Surroundings& here, const Setting& path) {
   const std::optional<std::string> bytes = here.file(path);
-  if (!bytes) {
-    throw UsageError(fmt::format(
-        "{} names '{}', which is not there; in a container, run ddprun outside it or give "
-        "--standalone for this node alone",
-        path.source, path.value));
-  }
+  if (!bytes) throw UsageError(missing_file_text(path));
   std::vector<ListedHost> hosts;
   std::set<std::string> seen;
   int number = 0;
@@ -70,6 +72,21 @@ std::vector<ListedHost> read_listed_hosts(const Surroundings& here, const Settin
   if (hosts.empty())
     throw UsageError(fmt::format("{} names '{}', which lists no host", path.source, path.value));
   return hosts;
+}
+
+Allocation without_host_file(const Surroundings& here, const Setting& path,
+                             const std::optional<Setting>& hosts) {
+  const int count = hosts ? parse_number<int>(hosts->value).value_or(0) : 0;
+  if (count > 1) throw UsageError(missing_file_text(path));
+  Allocation alone{.nodes = {{here.host}}, .source = path.source};
+  alone.why_alone = missing_file_text(path);
+  if (count < 1) {
+    alone.warning = fmt::format(
+        "warning: {} names '{}', which is not there, so the job has only this node; give "
+        "--standalone if that is meant",
+        path.source, path.value);
+  }
+  return alone;
 }
 
 }  // namespace ddprun

@@ -23,6 +23,7 @@ struct Surroundings {
   std::function<std::optional<std::string>(const std::vector<std::string>& words)> tool;
   std::string host;
   std::string user_id;
+  int cores = 1;  // that this process may use
 
   // An empty variable counts as unset.
   std::optional<Setting> setting(const char* name) const;
@@ -50,17 +51,22 @@ struct Allocation {
   struct Node {
     std::string host;
     std::vector<std::string> tool;  // runs the words that follow there; empty for this machine
+    bool relays_signals = false;    // the scheduler sends USR1 and USR2 to tasks, not to the script
   };
 
   std::vector<Node> nodes;
   std::string source;
+  std::string id;                         // tells it from others on this machine
   std::vector<std::string> tool_folders;  // searched after PATH
   bool tool_passes_stdin = true;
   std::string advice;     // for when the tool fails
   std::string busy_text;  // it fails with this while the node's last task is being cleared away
+  // If the tool queues a job: what comes before its id on stderr. `TOOL cancel ID` ends it.
+  std::string queued_mark;
   // These describe one node, and so do not travel. A final * stands for any ending.
   std::vector<std::string> own_variables;
   std::string warning;
+  std::string why_alone;  // the error for a job that asks for more than this node
 };
 
 struct Site {
@@ -87,5 +93,10 @@ struct ListedHost {
 };
 // Throws UsageError.
 std::vector<ListedHost> read_listed_hosts(const Surroundings& here, const Setting& path);
+
+// The allocation of a job whose host file is not there, as in a container. `hosts` is their number,
+// if the scheduler tells it otherwise. Throws UsageError if there are several.
+Allocation without_host_file(const Surroundings& here, const Setting& path,
+                             const std::optional<Setting>& hosts);
 
 }  // namespace ddprun

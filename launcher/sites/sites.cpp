@@ -2,9 +2,12 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <filesystem>
+#include <fstream>
 
+#include "agent/process/resources.hpp"
 #include "agent/process/tool.hpp"
 #include "launcher/options/user_file.hpp"
 #include "rendezvous/base/text.hpp"
@@ -33,6 +36,13 @@ std::optional<std::string> ask_tool(const std::vector<std::string>& words) {
   return run_tool(words, Clock::now() + 30s);
 }
 
+// Schedulers count either cores or their threads.
+int own_cores() {
+  int has_smt = 0;
+  std::ifstream("/sys/devices/system/cpu/smt/active") >> has_smt;
+  return std::max(1, static_cast<int>(allowed_cpus().size()) / (has_smt == 1 ? 2 : 1));
+}
+
 }  // namespace
 
 std::optional<Site> find_site(const Surroundings& here) {
@@ -46,8 +56,8 @@ std::optional<Site> find_site(const Surroundings& here) {
 }
 
 Surroundings own_surroundings() {
-  return {environment_variable, file_if_present,         names_in_folder, ask_tool,
-          net::host_name(),     std::to_string(getuid())};
+  return {environment_variable, file_if_present,          names_in_folder, ask_tool,
+          net::host_name(),     std::to_string(getuid()), own_cores()};
 }
 
 }  // namespace ddprun

@@ -14,8 +14,8 @@ std::optional<Site> find_pbs(const Surroundings& here);
 std::optional<Site> find_sagemaker(const Surroundings& here);
 std::optional<Site> find_skypilot(const Surroundings& here);
 
-// Whether OMP_NUM_THREADS is still what PBS has set it to: all of the job's CPUs on this node.
-bool is_pbs_thread_count(const ReadVariable& read_variable);
+// Whether OMP_NUM_THREADS is still what PBS has set it to, and stands for the whole node.
+bool is_pbs_count_for_node(const Surroundings& here);
 
 // The innermost site that this process runs in; nothing if that is Slurm, or there is none.
 std::optional<Site> find_site(const Surroundings& here);

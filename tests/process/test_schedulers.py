@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import tempfile
 from pathlib import Path
 
@@ -161,6 +162,40 @@ def test_a_parallel_environment_that_starts_no_tasks_is_explained(qsub):
     assert "cannot start node 1" in job.output and "control_slaves TRUE" in job.output, job
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("gpus", ["", "2,3"])
+def test_the_users_list_of_gpus_reaches_nodes_that_have_none(ddprun, qsub, gpus):
+    del ddprun.environment["CUDA_VISIBLE_DEVICES"]  # qsub -V would give it to every node
+    worker = 'echo "gpus <${CUDA_VISIBLE_DEVICES-unset}>"; ! env | grep UNLESS_SET'
+    line = f"CUDA_VISIBLE_DEVICES={gpus} ddprun --device cpu sh -c '{worker}'"
+    job, code = finish(qsub, "-pe nodes 2", line)
+    assert code == 0 and re.findall("gpus <(.*)>", job.output) == [gpus] * 2, job
+
+
+@pytest.mark.full
+def test_a_second_job_on_all_nodes_is_refused_while_the_first_runs(qsub):
+    first = "ddprun sh -c 'touch began; exec sleep 600' & until [ -e began ]; do sleep 0.02; done"
+    line = f"{first}; ddprun {PLACE}; code=$?; ddprun --standalone {PLACE}; kill $!; wait"
+    job, code = finish(qsub, "-pe nodes 2", f"{line}; (exit $code)")
+    assert code == 2 and "give each --standalone" in job.output, job
+    assert [rank for rank, _ in places(job)] == ["0/1"], job
+
+
+def test_a_hangup_in_a_flux_instance_reaches_workers_as_sigterm(ddprun):
+    script = ddprun.script(
+        "save.py",
+        "import signal\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGHUP])\n"
+        "print('ready', flush=True)\n"
+        "print(signal.sigwait([signal.SIGTERM, signal.SIGHUP]).name)\n",
+    )
+    options = ["--standalone", "--no-python-hook", "--shutdown-timeout", 600]
+    node = ddprun.start(*options, script, env={"FLUX_URI": "local:///nowhere"})
+    node.wait_for("ready")
+    node.signal(signal.SIGHUP)
+    assert node.wait() == 143 and node.stdout == "ready\nSIGTERM\n", node
+
+
 @pytest.fixture
 def in_pbs(ddprun):
     def variables(*hosts):
@@ -181,10 +216,18 @@ def test_a_missing_tool_is_an_error_and_not_a_job_of_one_node(ddprun, in_pbs):
     assert "pbsdsh is not on PATH" in ddprun.run("/bin/true", env=env, exit_code=2).stderr
 
 
+def test_a_container_without_the_node_file_runs_alone(ddprun, in_pbs):
+    env = in_pbs() | {"PBS_NODEFILE": ddprun.directory / "gone", "PBS_NUM_NODES": 1}
+    node = ddprun.run("printenv", "WORLD_SIZE", env=env)
+    assert node.stdout == "1\n" and "PBS_NODEFILE" not in node.stderr
+
+
 @pytest.mark.parametrize(
     ("threads", "options", "each"), [(8, [], 4), (3, [], 3), (8, ["--env", "OMP_NUM_THREADS"], 8)]
 )
 def test_workers_share_the_threads_that_pbs_gives_a_node(ddprun, in_pbs, threads, options, each):
     env = in_pbs("a") | {"NCPUS": 8, "OMP_NUM_THREADS": threads}
-    node = ddprun.run(*options, "--nproc-per-node", 2, "printenv", "OMP_NUM_THREADS", env=env)
+    cpuset = ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:8]))]
+    command = ["--nproc-per-node", 2, "printenv", "OMP_NUM_THREADS"]
+    node = ddprun.run(*options, *command, env=env, prefix=cpuset)
     assert node.stdout.split() == [str(each)] * 2

@@ -176,19 +176,50 @@ def test_a_name_that_never_resolves_points_at_the_service(pods):
     assert "headless Service" in pod.log.read_text()
 
 
-def test_skypilot(ddprun, network):
+def test_the_programs_own_termination_message_is_kept(pods):
+    (pod,) = pods("train-0")
+    write = "printf mine >/dev/termination-log"
+    assert pod.start("sh", "-c", write).wait() == 0
+    assert pod.log.read_text() == "mine"
+    assert pod.start("sh", "-c", f"{write}; exit 3").wait() == 3
+    text = pod.log.read_text()
+    assert text.startswith("mine\nddprun: job failed") and text.count("job failed") == 1
+
+
+@pytest.fixture
+def on_skypilot(ddprun, network):
     hosts = network.add("head", "worker")
     env = {
         "SKYPILOT_NUM_NODES": 2,
         "SKYPILOT_NODE_IPS": "\n".join(host.ip_address for host in hosts),
         "SKYPILOT_TASK_ID": "sky-1",
     }
-    nodes = [
-        ddprun.start(*SAY_PLACE, prefix=host.enter, env=env | {"SKYPILOT_NODE_RANK": rank})
-        for rank, host in enumerate(hosts)
-    ]
+    return lambda rank, *arguments: ddprun.start(
+        *arguments, prefix=hosts[rank].enter, env=env | {"SKYPILOT_NODE_RANK": rank}
+    )
+
+
+def test_skypilot(on_skypilot):
+    nodes = [on_skypilot(rank, *SAY_PLACE) for rank in (0, 1)]
     assert [node.wait() for node in nodes] == [0, 0], nodes
-    assert [node.stdout for node in nodes] == ["place 0/2 sky-1\n", "place 1/2 sky-1\n"]
+    job_id = nodes[0].report["job_id"]
+    assert job_id.startswith("sky-1-")
+    assert [node.stdout for node in nodes] == [f"place {rank}/2 {job_id}\n" for rank in (0, 1)]
+
+
+def test_different_commands_in_a_task_are_not_merged(on_skypilot):
+    first, second = (on_skypilot(rank, *SAY_PLACE, f"shard{rank}") for rank in (0, 1))
+    assert second.wait() == 125 and "the ids differ because the commands do" in second.stderr
+    first.wait_for("came with job id")
+    first.signal(signal.SIGTERM)
+    assert first.wait() != 0 and first.stdout == ""
+
+
+def test_jobs_with_ids_share_a_task_and_their_nodes_may_differ(on_skypilot):
+    places = [(name, rank) for rank in (0, 1) for name in "ab"]
+    nodes = [on_skypilot(rank, "--rdzv-id", name, *SAY_PLACE, rank) for name, rank in places]
+    assert [node.wait() for node in nodes] == [0] * 4, nodes
+    assert [node.stdout for node in nodes] == [f"place {rank}/2 {name}\n" for name, rank in places]
 
 
 def test_sagemaker_meets_by_its_file_and_gets_a_failures_reason(ddprun, network):
@@ -220,6 +251,9 @@ def test_sagemaker_meets_by_its_file_and_gets_a_failures_reason(ddprun, network)
     for failure in failures:
         text = failure.read_text()
         assert len(text) <= 1024 and "root cause: rank 1 on algo-2" in text and "the end" in text
+
+    assert [node.wait() for node in start("true").nodes] == [0, 0]
+    assert not any(failure.exists() for failure in failures)
 
 
 def test_either_of_two_pods_is_replaced_while_it_hosts_the_server(ddprun, pods):

@@ -1,8 +1,11 @@
+#include <csignal>
 #include <map>
 
 #include <fmt/core.h>
 
 #include "catch.hpp"
+#include "launcher/backends/allocation_plan.hpp"
+#include "launcher/backends/call_back.hpp"
 #include "launcher/options/parser.hpp"
 #include "launcher/options/usage_error.hpp"
 #include "launcher/plan/site_plan.hpp"
@@ -49,6 +52,13 @@ struct Somewhere {
   }
 
   Site site() const { return find_site(surroundings()).value_or(Site{.name = {"nowhere"}}); }
+
+  JobSpec placed(const std::string& words) const {
+    JobSpec spec = parse_command_line(split(words, ' '), surroundings().variable);
+    adopt_site(spec, site());
+    take_sites_place(spec, site());
+    return spec;
+  }
 
   // "RANK of NODES at ENDPOINT", or the error.
   std::string meeting(const std::string& options = "") const {
@@ -132,7 +142,8 @@ TEST_CASE("flags for one node win over a site's size") {
   const Somewhere pod{
       {{"LWS_LEADER_ADDRESS", "l-0.l.ml"}, {"LWS_WORKER_INDEX", "1"}, {"LWS_GROUP_SIZE", "2"}}};
   CHECK(pod.meeting() == "1 of 2 at l-0.l.ml");
-  for (const char* flags : {"--standalone", "--nnodes 1", "--rdzv-endpoint localhost:0"})
+  for (const char* flags : {"--standalone", "--nnodes 1", "--rdzv-endpoint localhost:0",
+                            "--rdzv-endpoint gpu1:0", "--master-port 0"})
     CHECK(pod.meeting(flags) == "alone");
   CHECK(pod.meeting("--nnodes 3").starts_with("--nnodes is 3, but LWS_GROUP_SIZE is only 2"));
   CHECK(contains(pod.with({{"LWS_GROUP_SIZE", "two"}}).meeting(), "LWS_GROUP_SIZE must be"));
@@ -161,7 +172,6 @@ TEST_CASE("a scheduler's host file that is malformed or huge is an error") {
   CHECK(in_pbs_script("a\n\n-V\n").nodes() == "line 3 of /aux/7 must be a host's name, not '-V'");
   CHECK(contains(in_pbs_script(std::string(5000, 'a')).nodes(), "line 1 of /aux/7"));
   CHECK(contains(in_pbs_script(std::string("a\0b", 3)).nodes(), "not UTF-8 text"));
-  CHECK(contains(in_pbs_script("").with({{"PBS_NODEFILE", "/x"}}).nodes(), "which is not there"));
   std::string huge;
   for (int host = 0; host <= 200'000; ++host) huge += fmt::format("n{}\n", host);
   CHECK(contains(in_pbs_script(huge).nodes().substr(0, 200), "hosts"));
@@ -177,6 +187,8 @@ TEST_CASE("a task under PBS starts no others, and meets them only if it is given
   CHECK(contains(task.meeting("--nnodes 2"), "qstat does not name the first node"));
   task.tools = {{"qstat -f 7.head", "Job Id: 7.head\n    exec_host = gp\n\tu01/0*8+gpu02/0*8\n"}};
   CHECK(task.meeting("--nnodes 2") == "-1 of 2 at gpu01");
+  task.tools = {{"/opt/pbs/bin/qstat -f 7.head", "    exec_host = gpu02/0+gpu03/0\n"}};
+  CHECK(task.meeting("--nnodes 2") == "-1 of 2 at gpu02");
 }
 
 TEST_CASE("Grid Engine lists a host once for each of its queues") {
@@ -192,9 +204,13 @@ TEST_CASE("a Flux instance of the user's own runs one job on each of its ranks")
   Somewhere script{.variables = {{"FLUX_URI", "local:///tmp/flux"}}};
   CHECK(contains(script.site().allocation().warning, "does not answer"));
   script.tools = {{"flux getattr security.owner", "1000\n"}, {"flux getattr hostlist", "g[8-9]\n"}};
-  CHECK(script.nodes() ==
-        "g8:flux run --nodes=1 --ntasks=1 --exclusive --requires=rank:0 --setopt=pmi=off; "
-        "g9:flux run --nodes=1 --ntasks=1 --exclusive --requires=rank:1 --setopt=pmi=off");
+  CHECK(
+      script.nodes() ==
+      "g8:flux run --verbose --nodes=1 --ntasks=1 --exclusive --requires=rank:0 --setopt=pmi=off; "
+      "g9:flux run --verbose --nodes=1 --ntasks=1 --exclusive --requires=rank:1 --setopt=pmi=off");
+  CHECK(script.site().allocation().nodes[0].relays_signals);
+  CHECK(!script.site().allocation().nodes[1].relays_signals);
+  CHECK(script.placed("x").last_signal == SIGHUP);
   script.tools["flux getattr security.owner"] = "500\n";
   CHECK(script.nodes().empty());
 }
@@ -230,6 +246,85 @@ TEST_CASE("a verdict is fitted by dropping the top of its evidence, and then its
   CHECK(fit_status(text, text.size() - 1) == "failed\ncause\n    second\n    last\nadvice\n");
   CHECK(fit_status(text, 16) == "failed\ncause...\n");
   CHECK(fit_status("ééééé", 7) == "é...\n");
+}
+
+TEST_CASE("a job whose host file is not there runs alone, unless it has or wants more hosts") {
+  Somewhere script = in_pbs_script("").with({{"PBS_NODEFILE", "/x"}});
+  Allocation unknown = script.site().allocation();
+  CHECK(contains(unknown.warning, "only this node"));
+  JobSpec spec;
+  CHECK(!take_from_allocation(spec, unknown));
+  spec.nodes.set({"2", "--nnodes"});
+  CHECK_THROWS_AS(take_from_allocation(spec, unknown), UsageError);
+
+  CHECK(script.with({{"PBS_NUM_NODES", "1"}}).site().allocation().warning.empty());
+  CHECK(contains(script.with({{"PBS_NUM_NODES", "2"}}).nodes(), "which is not there"));
+  script.tools = {{"qstat -f 7.head", "    exec_host = a/0*4+a/1*4\n"}};
+  CHECK(script.nodes() == "here:");
+  CHECK(script.site().allocation().warning.empty());
+  script.tools = {{"qstat -f 7.head", "    exec_host = a/0*4+b/0*4\n"}};
+  CHECK(contains(script.nodes(), "which is not there"));
+
+  const Somewhere grid{{{"JOB_ID", "5"},
+                        {"SGE_ROOT", "/s"},
+                        {"SGE_JOB_SPOOL_DIR", "/s/5.1"},
+                        {"PE_HOSTFILE", "/x"}}};
+  CHECK(grid.with({{"NHOSTS", "1"}}).site().allocation().warning.empty());
+  CHECK(contains(grid.with({{"NHOSTS", "2"}}).nodes(), "which is not there"));
+}
+
+TEST_CASE("PBS's thread count is divided only if it is about all of the job's cores") {
+  Surroundings here =
+      in_pbs_script("a").with({{"NCPUS", "30"}, {"OMP_NUM_THREADS", "30"}}).surroundings();
+  here.cores = 32;
+  CHECK(is_pbs_count_for_node(here));
+  here.cores = 60;
+  CHECK(!is_pbs_count_for_node(here));
+}
+
+TEST_CASE("a task's commands get ids of their own on one port, and --rdzv-id gets another port") {
+  const Somewhere task = in_flux_task();
+  CHECK(*task.placed("a 1").job_id == *task.placed("--nproc-per-node 2 a 1").job_id);
+  CHECK(*task.placed("a 1").job_id != *task.placed("a 2").job_id);
+  CHECK(*task.placed("a 1").master_port == *task.placed("b").master_port);
+  const JobSpec named = task.placed("--rdzv-id x a 1");
+  CHECK(*named.job_id == "x");
+  CHECK(*named.master_port != *task.placed("--rdzv-id y a 1").master_port);
+  CHECK(*named.master_port !=
+        *task.with({{"FLUX_JOB_ID", "other"}}).placed("--rdzv-id x a 1").master_port);
+}
+
+TEST_CASE("the first node hosts the server whatever else --rdzv-conf says") {
+  const Somewhere first = in_flux_task().with({{"FLUX_TASK_RANK", "0"}});
+  const auto conf_of = [&](const std::string& text) {
+    return *first.placed("--max-restarts 1 --rdzv-conf " + text + " a").rendezvous_conf;
+  };
+  CHECK(conf_of("join_timeout=900").is_host.value_or(false));
+  CHECK((conf_of("join_timeout=900").join_timeout == Duration(900s)));
+  CHECK(!conf_of("is_host=0").is_host.value_or(true));
+}
+
+TEST_CASE("a job that the tool has queued is cancelled by its whole id") {
+  const ToolCall call{.words = {"flux", "run"}, .queued_mark = "jobid: "};
+  CHECK(join(cancelling_words(call, "a warning\njobid: ƒ2xyz\nmore"), " ") == "flux cancel ƒ2xyz");
+  for (const char* errors : {"", "jobid: ƒ2", "jobid: \n", "jobid: --all\n"})
+    CHECK(cancelling_words(call, errors).empty());
+  CHECK(cancelling_words({.words = {"qrsh"}}, "jobid: 3\n").empty());
+}
+
+TEST_CASE("a status file keeps the program's text, and loses ddprun's earlier one") {
+  const StatusFile log{.most_bytes = 100};
+  const StatusFile failure{.most_bytes = 100, .is_failure_file = true};
+  const std::string failed = "ddprun: failed\n    why\nddprun: advice\n";
+  CHECK(merge_status(log, "mine", failed, false) == "mine\n" + failed);
+  CHECK(merge_status(log, "mine\n" + failed, failed, false) == "mine\n" + failed);
+  CHECK(merge_status(log, "{}", "ddprun: fine\n", true) == "{}");
+  CHECK(merge_status(log, failed, "ddprun: fine\n", true) == "ddprun: fine\n");
+  CHECK(merge_status(failure, failed + "mine\n    too", "ddprun: fine\n", true) == "mine\n    too");
+  CHECK(merge_status(log, std::string(90, 'x'), failed, false) == std::string(90, 'x'));
+  CHECK(merge_status(log, "mine", failed + failed + failed, false).size() <= 100);
+  for (std::size_t room = 12; room <= failed.size(); ++room)
+    CHECK(merge_status(failure, fit_status(failed, room), "ddprun: fine\n", true).empty());
 }
 
 }  // namespace ddprun::test
