@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from harness.mpi import MPIS
-from harness.processes import Job
+from harness.processes import PATIENCE, Job
 
 full = pytest.mark.full
 CURRENT = ["mpich", "openmpi"]
@@ -287,10 +287,10 @@ def test_a_stranger_on_the_port_changes_nothing(ddprun):
     wait = "echo port $PMI_PORT; until [ -e go ]; do sleep 0.02; done"
     node = ddprun.start("--nproc-per-node", 2, "sh", "-c", wait)
     port = int(node.wait_for(r"port 127.0.0.1:(\d+)")[0])
-    for text in (b"GET / HTTP/1.0\r\n\r\n", b"cmd=initack pmiid=2\n", b"x" * 70_000):
-        with socket.create_connection(("127.0.0.1", port)) as stranger:
-            stranger.sendall(text)
-            with contextlib.suppress(ConnectionResetError):
+    for text in (b"GET / HTTP/1.0\r\n\r\n", b"cmd=initack pmiid=2\n", b"DDPR", b"c" * 70_000):
+        with socket.create_connection(("127.0.0.1", port), PATIENCE) as stranger:
+            with contextlib.suppress(ConnectionError):
+                stranger.sendall(text)
                 assert stranger.recv(1) == b""
     ddprun.go()
     assert node.wait() == 0, node

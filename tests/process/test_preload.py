@@ -24,7 +24,8 @@ import heavy
 
 sys.stdout.reconfigure(encoding="utf-8")
 changing = ("DDPRUN_ATTEMPT", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT",
-            "TORCHELASTIC_ERROR_FILE")
+            "TORCHELASTIC_ERROR_FILE", "PMI_PORT", "PMIX_NAMESPACE", "PMIX_SERVER_URI21",
+            "PMIX_SERVER_URI3", "PMIX_SERVER_URI41")
 links = [os.readlink(f"/proc/self/fd/{fd}") for fd in (0, 1, 2)]
 print(json.dumps({
     "RANK": os.environ["RANK"], "attempt": int(os.environ["DDPRUN_ATTEMPT"]),

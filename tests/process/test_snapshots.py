@@ -14,7 +14,7 @@ import pytest
 
 from harness import cgroups
 from harness.paths import OLDEST_PYTHON, PYTHON, ROOT, WORKERS
-from harness.processes import Job, free_port, wait_until
+from harness.processes import PATIENCE, Job, free_port, wait_until
 
 TALLY = WORKERS / "tally.py"
 SAVING = ["--checkpoint-dir", "saved"]
@@ -353,12 +353,12 @@ def test_a_stranger_gets_nothing_from_a_nodes_port(ddprun):
     job = ddprun.job("--max-restarts", 1, TALLY, workers=1)
     safe(job[1], 0)
     ports = set()
-    # Its port for the server, the one for the store and the one for snapshots.
-    wait_until(lambda: ports.update(listening_ports(job[0].pid)) or len(ports) >= 3, "its ports")
+    # Its ports for the server, the store, snapshots and MPI.
+    wait_until(lambda: ports.update(listening_ports(job[0].pid)) or len(ports) >= 4, "its ports")
     messages = [("greeting", {"secret": "guess"}), ("offer", {"pieces": []})]
     texts = [json.dumps({"version": 1, "type": kind, "body": body}) for kind, body in messages]
     for port in ports:
-        with socket.create_connection(("127.0.0.1", port)) as stranger:
+        with socket.create_connection(("127.0.0.1", port), PATIENCE) as stranger:
             stranger.sendall(
                 b"".join(b"DDPR" + len(t).to_bytes(4, "big") + t.encode() for t in texts)
             )

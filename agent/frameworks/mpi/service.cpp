@@ -34,9 +34,13 @@ Service::~Service() {
 }
 
 void Service::on_data(Client& client, std::string_view bytes) {
-  // PMIx begins with a header of all ones, and PMI-1 with text.
+  // PMIx begins with a header of all ones, and PMI-1 with "cmd=".
   if (!client.rank && client.unread.empty() && bytes.starts_with('\xff')) {
     pass_to_pmix(client, bytes);
+    return;
+  }
+  if (!client.rank && client.unread.empty() && !bytes.starts_with('c')) {
+    client = {};
     return;
   }
   if (!pmi_) leftovers_ = mpich_shared_memory(node_.assignment);
