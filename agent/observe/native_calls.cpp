@@ -49,7 +49,7 @@ SeenCall sample_call(NativeStacks& stacks) {
 // Open MPI naps as it waits at its start and its end.
 bool spins_or_naps(int pid, std::uint64_t wakes) {
   return proc::state_of(pid, pid) == 'R' ||
-         (wakes > 8 && contains(proc::read_file(fmt::format("/proc/{}/wchan", pid)), "nanosleep"));
+         (wakes > 8U && contains(proc::read_file(fmt::format("/proc/{}/wchan", pid)), "nanosleep"));
 }
 
 }  // namespace

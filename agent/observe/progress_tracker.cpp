@@ -42,7 +42,7 @@ ProgressTracker::News ProgressTracker::take(const std::vector<ProgressSample>& s
     rank.idle_for += elapsed;
     const std::uint64_t wakes =
         sample.main_thread.turns - std::exchange(rank.turns, sample.main_thread.turns);
-    rank.dormant_for = wakes > (disturbed_polls_ > 0 ? 8 : 0) ? 0s : rank.dormant_for + elapsed;
+    rank.dormant_for = wakes > (disturbed_polls_ > 0 ? 8U : 0U) ? 0s : rank.dormant_for + elapsed;
     const bool moved = has_moved(rank, sample);
     if (moved || (!sample.is_blind() &&
                   (!sample.shows_work || has_worked(rank.at_last_work, sample, rank.idle_for)))) {
