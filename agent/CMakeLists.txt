@@ -30,6 +30,7 @@ add_library(ddprun_agent STATIC
   core/worker_group_ending.cpp
   frameworks/mpi.cpp
   frameworks/mpi/allgather.cpp
+  frameworks/mpi/foreign_pmi.cpp
   frameworks/mpi/layout.cpp
   frameworks/mpi/pmi.cpp
   frameworks/mpi/pmix_link.cpp
@@ -66,6 +67,7 @@ add_library(ddprun_agent STATIC
   observe/failure_inspector.cpp
   observe/gpu_watch.cpp
   observe/memory_watch.cpp
+  observe/mpi_failures.cpp
   observe/mpi_watch.cpp
   observe/native_calls.cpp
   observe/native_stacks.cpp

@@ -52,6 +52,7 @@ struct AgentConfig {
   StoreHost store = StoreHost::agent;
   bool checks_network = true;
   bool serves_mpi = true;
+  std::optional<std::string> foreign_pmi;  // a library that would keep the program from our MPI
 
   std::optional<int> workers;  // absent: one for each GPU
   int workers_without_gpus = 1;

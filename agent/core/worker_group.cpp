@@ -170,7 +170,8 @@ void WorkerGroup::serve_mpi() {
   if (!config_.serves_mpi || plan_.assignment.world_size == 1) return;
   const std::string& scratch = workspace_.scratch.path();
   mpi_.emplace(loop_, console_, workers_, plan_.assignment, config_.host,
-               scratch.empty() ? "/tmp" : scratch, emit_);
+               scratch.empty() ? "/tmp" : scratch, emit_,
+               std::bind_front(&Keeper::remove_in_sweep, &keeper_));
 }
 
 void WorkerGroup::spawn_all() {
@@ -179,6 +180,10 @@ void WorkerGroup::spawn_all() {
     serve_mpi();
   } catch (const std::system_error& error) {
     on_not_spawned(0, error.code().value());
+    return;
+  }
+  if (mpi_ && config_.foreign_pmi) {
+    mpi_->refuse(*config_.foreign_pmi);
     return;
   }
 

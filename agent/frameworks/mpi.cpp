@@ -10,10 +10,20 @@
 namespace ddprun {
 namespace {
 
-// With these, MPI would join the world of an srun or mpirun that started ddprun.
+// With these, MPI would join the world of an srun or mpirun that started ddprun, and other
+// libraries would take that world's ranks for the worker's.
 bool is_of_outer_launcher(std::string_view name) {
-  constexpr std::array<std::string_view, 7> prefixes{
-      "PMI_", "PMIX_", "OMPI_MCA_orte_", "OMPI_MCA_ess", "OMPI_MCA_pmix", "FLUX_PMI_", "MPI_LOCAL"};
+  constexpr std::array<std::string_view, 11> prefixes{"PMI_",
+                                                      "PMIX_",
+                                                      "OMPI_MCA_orte_",
+                                                      "OMPI_MCA_ess",
+                                                      "OMPI_MCA_pmix",
+                                                      "OMPI_COMM_WORLD_",
+                                                      "OMPI_UNIVERSE_SIZE",
+                                                      "MV2_COMM_WORLD_",
+                                                      "I_MPI_PMI",
+                                                      "FLUX_PMI_",
+                                                      "MPI_LOCAL"};
   const bool is_setting =
       name.starts_with("PMIX_MCA_") || name.starts_with("PMIX_INSTALL_") || name == "PMI_DEBUG";
   return !is_setting &&

@@ -4,12 +4,12 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
-#include <cstdint>
 #include <map>
 
 #include <fmt/core.h>
 
 #include "agent/observe/error_sources.hpp"
+#include "agent/observe/mpi_failures.hpp"
 #include "rendezvous/analysis/known_errors.hpp"
 #include "rendezvous/base/formatting.hpp"
 #include "rendezvous/base/text.hpp"
@@ -190,38 +190,9 @@ class Diagnosis {
 
   void failed_in_mpi(const MpiFailure& failure) {
     when_ = failure.at;
-    report_.exit_code = exit_code::failure;
-    switch (failure.kind) {
-      case MpiFailure::Kind::aborted: aborted_mpi(failure); break;
-      case MpiFailure::Kind::never_finalized:
-        set(Finding::exited, "exited without calling MPI_Finalize");
-        report_.has_left_mpi = true;
-        report_.evidence = last_lines();
-        report_.advice = "every rank must call it: look for an early return";
-        break;
-      case MpiFailure::Kind::misses_rank:
-        report_.misses_mpi_rank = true;
-        set(Finding::lost_peer,
-            fmt::format("waits in MPI for rank {}, which has exited", failure.number));
-        break;
-      case MpiFailure::Kind::unserved:
-        set(Finding::not_started, "cannot run on this MPI");
-        report_.exit_code = exit_code::cannot_run;
-        report_.summary = fmt::format("its MPI needs {}, which ddprun cannot serve", failure.text);
-        report_.evidence = {report_.summary};
-        report_.advice =
-            "ddprun serves a fixed world through PMI-1, or PMIx if libpmix.so.2 is installed; if "
-            "each worker is meant to use MPI alone, give --no-mpi";
-        break;
-    }
-  }
-
-  void aborted_mpi(const MpiFailure& abort) {
-    report_.exit_code = static_cast<std::uint8_t>(abort.number);
-    if (report_.exit_code == 0) report_.exit_code = exit_code::failure;
-    if (read_mpi_error(abort.text)) return;
-    set(Finding::exited, fmt::format("called MPI_Abort with code {}", abort.number));
-    report_.evidence = last_lines();
+    describe_mpi_failure(failure, report_);
+    if (failure.kind == MpiFailure::Kind::aborted && read_mpi_error(failure.text)) return;
+    if (report_.finding == Finding::exited) report_.evidence = last_lines();
   }
 
   // MPI's own errors end in an abort, or in a plain exit.

@@ -6,6 +6,7 @@
 
 #include <fmt/core.h>
 
+#include "agent/frameworks/mpi/foreign_pmi.hpp"
 #include "agent/observe/native_calls.hpp"
 #include "agent/process/proc_fs.hpp"
 #include "rendezvous/base/text.hpp"
@@ -27,7 +28,8 @@ std::vector<int> processes_of(const std::deque<Worker>& workers) {
 
 MpiWatch::MpiWatch(net::EventLoop& loop, Console& console, std::deque<Worker>& workers,
                    const protocol::Assignment& node, const std::string& host,
-                   const std::string& directory, EmitEvent emit)
+                   const std::string& directory, EmitEvent emit,
+                   std::function<void(const std::string& path)> on_leftover)
     : loop_(loop),
       console_(console),
       workers_(workers),
@@ -37,7 +39,43 @@ MpiWatch::MpiWatch(net::EventLoop& loop, Console& console, std::deque<Worker>& w
                       .directory = directory,
                       .processes = [this] { return processes_of(workers_); },
                       .on_event = [this](auto& event) { on_event(event); },
-                      .emit = emit_}) {}
+                      .on_leftover = std::move(on_leftover),
+                      .emit = emit_}) {
+  look_for_foreign_pmi(1s);
+}
+
+// A script's program is known only once it runs, which may be after a long preparation.
+void MpiWatch::look_for_foreign_pmi(Duration pause) {
+  next_look_.after(pause, [this, pause] {
+    // The hook checks a Python program's world.
+    const auto is_served = [](const Worker& each) {
+      const Registrant* const trainer = each.trainer();
+      return each.facts.mpi.stage != MpiFacts::Stage::unused ||
+             (trainer != nullptr && trainer->facts.pid == each.facts.pid);
+    };
+    if (std::ranges::any_of(workers_, is_served)) return;
+    const auto look = [processes = processes_of(workers_)]() -> std::optional<std::string> {
+      for (const int pid : processes) {
+        if (auto library = mpi::foreign_pmi_of_process(pid)) return library;
+      }
+      return std::nullopt;
+    };
+    net::run_in_background(loop_, lifetime_, look, [this, pause](const auto& library) {
+      if (library) {
+        refuse(*library);
+      } else {
+        look_for_foreign_pmi(std::min<Duration>(2 * pause, 1min));
+      }
+    });
+  });
+}
+
+void MpiWatch::refuse(const std::string& foreign_pmi) {
+  for (Worker& worker : workers_) {
+    if (worker.facts.mpi.stage == MpiFacts::Stage::unused && !worker.facts.exit)
+      fail(worker, {MpiFailure::Kind::foreign_pmi, 0, foreign_pmi});
+  }
+}
 
 void MpiWatch::on_event(const mpi::RankEvent& event) {
   using Kind = mpi::RankEvent::Kind;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -16,16 +17,20 @@ class MpiWatch {
   // Throws std::system_error.
   MpiWatch(net::EventLoop& loop, Console& console, std::deque<Worker>& workers,
            const protocol::Assignment& node, const std::string& host, const std::string& directory,
-           EmitEvent emit);
+           EmitEvent emit, std::function<void(const std::string& path)> on_leftover);
 
   mpi::Service& service() { return service_; }
 
   // Call when a worker has exited with 0. Returns whether that is a failure.
   bool on_finished(Worker& worker);
 
+  // Fails the workers that are not in the world, since their MPI goes through this library.
+  void refuse(const std::string& foreign_pmi);
+
  private:
   void on_event(const mpi::RankEvent& event);
   void show(const mpi::RankEvent& complaint);
+  void look_for_foreign_pmi(Duration pause);
   void see_whether_missed(Worker& gone);
   void give_up_on(int rank);
   void fail(Worker& worker, MpiFailure failure);
@@ -38,6 +43,7 @@ class MpiWatch {
   int complaints_ = 0;
   mpi::Service service_;
   net::Timer suspicion_{loop_};
+  net::Timer next_look_{loop_};
   net::Lifetime lifetime_;
 };
 

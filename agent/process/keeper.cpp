@@ -93,6 +93,10 @@ void Keeper::send_orders() {
 
 void Keeper::dismiss_standbys() { send({.kind = Kind::dismiss}, {}); }
 
+void Keeper::remove_in_sweep(const std::string& path) {
+  send(KeeperPacket{.kind = Kind::leftover}.saying(path));
+}
+
 void Keeper::stand_by(int worker, const Command& command) {
   if (const UniqueFd file = store_command(command))
     send({.kind = Kind::stand_by, .worker = worker}, {file.get()});
@@ -159,6 +163,7 @@ void Keeper::handle(ReceivedPacket& received) {
     case Kind::spawn:
     case Kind::stand_by:
     case Kind::dismiss:
+    case Kind::leftover:
     case Kind::clear:
     case Kind::sweep: break;
   }

@@ -45,6 +45,9 @@ class Keeper {
   void stand_by(int worker, const Command& command);
   void dismiss_standbys();
 
+  // For a file that the workers may leave. The sweep removes it, also if the agent is killed.
+  void remove_in_sweep(const std::string& path);
+
   // Ends everything that the workers started. The last sweep ends the keeper too.
   void sweep(Duration linger, bool is_last);
 

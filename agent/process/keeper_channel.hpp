@@ -17,6 +17,7 @@ struct KeeperPacket {
     spawn,     // with the descriptors of a Command and of the three standard streams
     stand_by,  // with the descriptor of a Command
     dismiss,   // ends the standbys
+    leftover,  // with the path of a file to remove in the next sweep
     clear,     // a sweep that spares the standbys and the keeper
     sweep,
     spawned,  // with a pidfd

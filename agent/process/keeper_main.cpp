@@ -14,6 +14,7 @@
 #include <filesystem>
 #include <map>
 #include <tuple>
+#include <utility>
 
 #include "agent/process/keeper_channel.hpp"
 #include "agent/process/proc_fs.hpp"
@@ -96,6 +97,7 @@ class KeeperProcess {
       if (packet.kind == Kind::spawn) start_worker(packet.worker, received.fds);
       if (packet.kind == Kind::stand_by) start_standby(packet.worker, received.fds);
       if (packet.kind == Kind::dismiss) end_standbys();
+      if (packet.kind == Kind::leftover) leftovers_.emplace_back(packet.text.data());
     }
     outlive_agent();
   }
@@ -168,7 +170,9 @@ class KeeperProcess {
 
   std::vector<std::string> sweep(Duration linger, std::vector<int> spared) {
     workers_.clear();
-    return sweep_descendants({linger, std::move(spared), [this] { cgroup_.kill_all(); }});
+    auto survivors = sweep_descendants({linger, std::move(spared), [this] { cgroup_.kill_all(); }});
+    for (const std::string& path : std::exchange(leftovers_, {})) unlink(path.c_str());
+    return survivors;
   }
 
   std::vector<std::string> clear(Duration linger) {
@@ -206,6 +210,7 @@ class KeeperProcess {
   int attempt_ = 0;
   std::map<pid_t, int> workers_;
   Standbys standbys_;
+  std::vector<std::string> leftovers_;
 };
 
 }  // namespace

@@ -40,7 +40,7 @@ struct StreamTail {
 
 // Why a rank cannot go on in its MPI world.
 struct MpiFailure {
-  enum class Kind { aborted, never_finalized, misses_rank, unserved };
+  enum class Kind { aborted, never_finalized, misses_rank, unserved, foreign_pmi };
 
   Kind kind = Kind::aborted;
   int number = 0;    // an abort's code, or the rank that is missed

@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "agent/frameworks/mpi/foreign_pmi.hpp"
 #include "agent/process/resources.hpp"
 #include "launcher/options/key_file.hpp"
 #include "launcher/options/values.hpp"
@@ -112,6 +113,8 @@ void plan_program(const JobSpec& spec, const Installation& installation,
   spec.local_rank_flag.apply_to(config.program.local_rank_flag);
   spec.role.apply_to(config.role);
   config.serves_mpi = !spec.no_mpi;
+  if (const Program& program = config.program; config.serves_mpi && program.invocation.size() == 1)
+    config.foreign_pmi = mpi::foreign_pmi_of_command(program.path, program.arguments);
 
   if (spec.no_python_hook) return;
   const std::filesystem::path hook = installation.libexec / "python";

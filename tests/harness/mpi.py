@@ -5,10 +5,12 @@ import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.paths import ROOT, WORKERS
+from harness.paths import ROOT, UNPACKED, WORKERS
 
 ENVIRONMENTS = ROOT / "build" / "python"
 SYSTEM = Path("/usr/lib") / sysconfig.get_config_var("MULTIARCH")
+SLURMS_PMI = UNPACKED / "lib" / SYSTEM.name / "libpmi.so.0"
+SLURMS_LIBRARIES = {"LD_LIBRARY_PATH": f"{SLURMS_PMI.parent}:{SLURMS_PMI.parent}/slurm-wlm"}
 # Test hosts share one /dev/shm and one kernel, which these libraries would take for one node.
 ONLY_TCP = {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp", "OMPI_MCA_pml": "ob1"}
 # Over UCX, MPICH 5 can itself crash when a peer is gone.
@@ -33,11 +35,20 @@ class Mpi:
     def environment(self):
         return ONLY_TCP | POLITE | self.variables
 
-    def build(self, program):
+    def build(self, program, *more):
         headers = ENVIRONMENTS / self.family / "include"
         source = WORKERS / "mpi_faults.cpp"
         link = [self.library, f"-Wl,-rpath,{self.library.parent}", "-Wl,--allow-shlib-undefined"]
-        command = ["g++", "-DMPICH_SKIP_MPICXX", f"-I{headers}", source, *link, "-o", program]
+        command = [
+            "g++",
+            "-DMPICH_SKIP_MPICXX",
+            f"-I{headers}",
+            source,
+            *more,
+            *link,
+            "-o",
+            program,
+        ]
         subprocess.run(command, check=True)
         return program
 

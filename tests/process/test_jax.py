@@ -82,6 +82,7 @@ def test_a_stuck_rank_is_named(start):
         ("os.kill(os.getpid(), 9)", 137, "signal"),
         ("1 / 0", 1, "exception"),
         ("sys.exit(3)", 3, "exit"),
+        ("raise SystemExit(3)", 3, "exit"),
     ],
 )
 def test_survivors_are_consequences(start, culprit, rest, fault, code, kind):

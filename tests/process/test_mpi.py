@@ -2,13 +2,14 @@
 
 import contextlib
 import re
+import signal
 import socket
 import textwrap
 
 import pytest
 
-from harness.mpi import MPIS
-from harness.processes import PATIENCE, Job
+from harness.mpi import MPIS, SLURMS_LIBRARIES, SLURMS_PMI
+from harness.processes import PATIENCE, Job, wait_until
 
 full = pytest.mark.full
 CURRENT = ["mpich", "openmpi"]
@@ -71,6 +72,7 @@ def test_one_world_behind_a_wrapper_and_an_outer_launchers_variables(start, mpi)
         "PMI_RANK": 5,
         "PMI_SIZE": 8,
         "PMIX_SERVER_URI4": "x.0;tcp4://127.0.0.1:1",
+        "I_MPI_PMI_LIBRARY": SLURMS_PMI,
     }
     job = start(mpi, "sh", "-c", f"{mpi.program}; exit $?", env=outer)
     assert [node.wait() for node in job.nodes] == [0, 0], job
@@ -84,6 +86,19 @@ def test_a_crash_is_named_and_leaves_no_shared_memory(start, mpi, hosts):
     # MPICH's other files are unlinked within a call, which a kill can interrupt.
     left = [name for host in hosts for name in host.output("ls", "/dev/shm").split()]
     assert [name for name in left if not name.startswith("mpich_shar_tmp")] == []
+
+
+@pytest.mark.parametrize("mpi", ["mpich"], indirect=True)
+def test_killed_agents_leave_no_shared_memory(start, mpi, hosts):
+    def files():
+        names = [name for host in hosts for name in host.output("ls", "/dev/shm").split()]
+        return [name for name in names if name.startswith("mpich_shm")]
+
+    job = start(mpi, mpi.program, "hangs", 1)
+    wait_until(files, "MPICH's file")
+    job[1].signal(signal.SIGKILL)
+    job[0].wait()
+    wait_until(lambda: not files(), "the keeper's sweep")
 
 
 def test_an_abort_names_its_rank_and_code(start, mpi):
@@ -215,6 +230,8 @@ def mpi4py_program(ddprun, fault):
     [
         ("raise ValueError('bad batch')", 1, "exception", "ValueError: bad batch"),
         ("sys.exit(3)", 3, "exit", "exited with code 3"),
+        ("raise SystemExit(3)", 3, "exit", "exited with code 3"),
+        pytest.param("exit('no data')", 1, "exit", "no data", marks=full),
         pytest.param("try: 1 / 0\nfinally: MPI.Finalize()", 1, "exception", "ZeroDiv", marks=full),
         pytest.param("world.Abort(5)", 5, "exit", "MPI_Abort with code 5", marks=full),
         pytest.param("time.sleep(600)", 124, "stall", "has not entered", marks=full),
@@ -269,6 +286,46 @@ def test_mpi4py_in_a_world_of_one_is_an_error(ddprun, alone, mpi):
     assert "MPI's world has size 1, but the job has 2 ranks" in node.verdict
 
 
+@pytest.fixture(scope="session")
+def tied_to_slurm(built):
+    """A program that is linked as Slurm's manual has it for MPICH2."""
+    return MPIS["mpich"].build(built / "tied", "-Wl,--no-as-needed", SLURMS_PMI)
+
+
+@pytest.mark.parametrize("mpi", ["mpich"], indirect=True)
+@pytest.mark.parametrize("wrapper", [[], ["nice", "-n", 1]])
+def test_an_mpi_that_is_tied_to_slurm_is_not_started(start, mpi, tied_to_slurm, wrapper):
+    job = start(mpi, *wrapper, tied_to_slurm, env=SLURMS_LIBRARIES)
+    assert "--no-mpi" in job.agreed(126)["cause"]["advice"]
+    assert f"tied to another launcher by {SLURMS_PMI}" in job[0].verdict
+    assert [node.stdout for node in job.nodes] == ["", ""]
+
+
+@pytest.mark.parametrize("mpi", ["mpich"], indirect=True)
+def test_an_mpi_that_is_tied_to_slurm_is_found_behind_a_script(start, mpi, tied_to_slurm):
+    # Neither interface is open to such a library.
+    script = f"unset $(env | cut -d= -f1 | grep PMI); {tied_to_slurm} hangs 0; exit"
+    job = start(mpi, "sh", "-c", script, env=SLURMS_LIBRARIES)
+    job.agreed(126)
+    assert "tied to another launcher" in job[0].verdict
+
+
+@full
+@pytest.mark.parametrize("mpi", ["intel"], indirect=True)
+def test_intel_mpi_that_a_script_points_at_slurm_is_found(start, mpi):
+    script = f"I_MPI_PMI_LIBRARY={SLURMS_PMI} {mpi.program} hangs 0; exit"
+    job = start(mpi, "sh", "-c", script, env=SLURMS_LIBRARIES)
+    job.agreed(126)
+    assert "tied to another launcher" in job[0].verdict
+
+
+@pytest.mark.parametrize("mpi", ["mpich"], indirect=True)
+@pytest.mark.parametrize("words", [["--nproc-per-node", 1], ["--nproc-per-node", 2, "--no-mpi"]])
+def test_a_tied_mpi_may_run_alone(ddprun, alone, mpi, tied_to_slurm, words):
+    node = ddprun.run(*words, tied_to_slurm, env=mpi.environment | SLURMS_LIBRARIES)
+    assert {line["size"] for line in node.json_lines()} == {1}
+
+
 def test_a_pmix_client_without_libpmix_is_an_error(ddprun, tmp_path):
     (tmp_path / "libpmix.so.2").write_text("not a library")
     client = r"exec 3<>/dev/tcp/${PMI_PORT/://}; printf '\377\377\377\377' >&3; exec cat <&3"
@@ -278,9 +335,10 @@ def test_a_pmix_client_without_libpmix_is_an_error(ddprun, tmp_path):
 
 
 def test_workers_get_no_variable_that_libraries_take_for_mpirun(ddprun):
-    node = ddprun.run("--nproc-per-node", 2, "env", "-0", env={"PMI_SIZE": 4})
+    outer = dict.fromkeys(["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"], 4)
+    node = ddprun.run("--nproc-per-node", 2, "env", "-0", env=outer)
     assert "PMI_PORT=" in node.stdout
-    assert not re.search(r"\0(PMI_SIZE|PMI_RANK|OMPI_COMM_WORLD_\w+|MPI_LOCAL\w+)=", node.stdout)
+    assert not re.search(r"\0(PMI_SIZE|PMI_RANK|\w+_COMM_WORLD_\w+|MPI_LOCAL\w+)=", node.stdout)
 
 
 def test_a_stranger_on_the_port_changes_nothing(ddprun):

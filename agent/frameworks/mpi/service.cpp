@@ -43,7 +43,10 @@ void Service::on_data(Client& client, std::string_view bytes) {
     client = {};
     return;
   }
-  if (!pmi_) leftovers_ = mpich_shared_memory(node_.assignment);
+  if (!pmi_) {
+    leftovers_ = mpich_shared_memory(node_.assignment);
+    for (const std::string& path : leftovers_) node_.on_leftover(path);
+  }
   Pmi& pmi = pmi_ ? *pmi_ : pmi_.emplace(node_.assignment);
   bool is_garbled = false;
   for (const std::string& line : take_lines(client.unread, bytes)) {

@@ -25,6 +25,7 @@ class Service {
     std::string directory;
     std::function<std::vector<int>()> processes;  // the workers and their descendants
     std::function<void(const RankEvent&)> on_event;
+    std::function<void(const std::string& path)> on_leftover;  // in case the agent is killed
     std::function<void(lifecycle::Event)> emit;
   };
 

@@ -1,29 +1,55 @@
-"""Remembers a call of sys.exit."""
+"""Remembers the exit that a program has asked for."""
 
-from . import describe
+import sys
+
+from . import Harmless, describe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import FrameType
 
 
 class Exit:
-    """A call of sys.exit with a failure. It keeps no frame whose variables it would keep alive."""
+    """An exit with a failure. It keeps no frame whose variables it would keep alive."""
 
     def __init__(
-        self, status: object, caller: "FrameType", handled: "BaseException | None"
+        self, status: object, caller: "FrameType | None", handled: "BaseException | None"
     ) -> None:
-        while caller.f_back is not None:
+        while caller is not None and caller.f_back is not None:
             caller = caller.f_back
-        self._outermost, self._instruction = caller, caller.f_lasti
+        self._outermost, self._instruction = caller, caller and caller.f_lasti
         self.handled = handled is not None
         self.code = (status % 256 or 1) if isinstance(status, int) else 1
         self.error = describe.exit_call(status, handled)
 
     def has_ended_program(self) -> bool:
         """As opposed to having been caught."""
-        return self._outermost.f_lasti == self._instruction
+        return self._outermost is None or self._outermost.f_lasti == self._instruction
 
     def is_held_up(self, main_thread: int) -> bool:
         """Whether it has ended the program, and Python now waits for other threads."""
         return self.has_ended_program() and describe.joins_threads(main_thread)
+
+
+def watch_system_exit(on_failure: "Callable[[Exit], None]") -> None:
+    """For a library whose exit handler waits for the other ranks.
+
+    `raise SystemExit(3)` and `exit(3)` call nothing that could be wrapped. But Python reads the
+    exception's code just before the exit handlers, and only that reading comes from no frame.
+    """
+    import ctypes
+    import gc
+
+    slot = vars(SystemExit)["code"]
+
+    def code(error: SystemExit) -> object:
+        status = slot.__get__(error)
+        with Harmless():
+            if sys._getframe().f_back is None and status is not None and status != 0:
+                on_failure(Exit(status, None, error.__context__))
+        return status
+
+    (attributes,) = gc.get_referents(vars(SystemExit))
+    attributes["code"] = property(code, slot.__set__, slot.__delete__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))

@@ -135,6 +135,7 @@ def _skip_barrier_after_failure(state: Any, link: Link) -> None:
         real(self)
 
     state.shutdown = shutdown
+    link.watch_every_exit()
 
 
 class _Sigterm:

@@ -126,6 +126,18 @@ class Link:
             return 1
         return self._exit.code if self._exit and self._exit.has_ended_program() else 0
 
+    def watch_every_exit(self) -> None:
+        """Lets failure_code see those that do not go through sys.exit."""
+
+        def remember(final: "Exit") -> None:
+            if not (self._exit and self._exit.has_ended_program()):
+                self._exit = final
+
+        with Harmless():
+            from .exits import watch_system_exit
+
+            watch_system_exit(remember)
+
     def is_unwinding(self) -> bool:
         """Whether the caller is in a `finally` or the like, with a failure on its way out."""
         from . import describe

@@ -22,6 +22,7 @@ def install(mpi: Any, link: Link, given: dict[str, str]) -> None:
                 link.tell_failure()
                 mpi._set_abort_status(code)
 
+    link.watch_every_exit()
     atexit.register(on_exit)
     # An mpirun inside the worker makes a world of its own.
     if "PMI_FD" in given or not given.get("PMIX_NAMESPACE", "").startswith("ddprun-"):
