@@ -1,6 +1,5 @@
-#include <algorithm>
-#include <array>
-#include <string_view>
+#include <iterator>
+#include <string>
 
 #include <fmt/core.h>
 
@@ -12,22 +11,18 @@ namespace {
 
 // With these, MPI would join the world of an srun or mpirun that started ddprun, and other
 // libraries would take that world's ranks for the worker's.
-bool is_of_outer_launcher(std::string_view name) {
-  constexpr std::array<std::string_view, 11> prefixes{"PMI_",
-                                                      "PMIX_",
-                                                      "OMPI_MCA_orte_",
-                                                      "OMPI_MCA_ess",
-                                                      "OMPI_MCA_pmix",
-                                                      "OMPI_COMM_WORLD_",
-                                                      "OMPI_UNIVERSE_SIZE",
-                                                      "MV2_COMM_WORLD_",
-                                                      "I_MPI_PMI",
-                                                      "FLUX_PMI_",
-                                                      "MPI_LOCAL"};
-  const bool is_setting =
-      name.starts_with("PMIX_MCA_") || name.starts_with("PMIX_INSTALL_") || name == "PMI_DEBUG";
-  return !is_setting &&
-         std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+void remove_outer_launchers_variables(Environment& environment) {
+  for (const std::string prefix :
+       {"PMI_", "PMIX_", "OMPI_MCA_orte_", "OMPI_MCA_ess", "OMPI_MCA_pmix", "OMPI_COMM_WORLD_",
+        "OMPI_UNIVERSE_SIZE", "MV2_COMM_WORLD_", "I_MPI_PMI", "FLUX_PMI_", "MPI_LOCAL"}) {
+    auto variable = environment.lower_bound(prefix);
+    while (variable != environment.end() && variable->first.starts_with(prefix)) {
+      const std::string& name = variable->first;
+      const bool is_setting =
+          name.starts_with("PMIX_MCA_") || name.starts_with("PMIX_INSTALL_") || name == "PMI_DEBUG";
+      variable = is_setting ? std::next(variable) : environment.erase(variable);
+    }
+  }
 }
 
 }  // namespace
@@ -37,7 +32,7 @@ bool is_of_outer_launcher(std::string_view name) {
 void add_mpi_variables(const WorkerContext& worker, Environment& environment) {
   const auto& [config, node, place] = worker;
   if (!config.serves_mpi) return;
-  std::erase_if(environment, [](auto& variable) { return is_of_outer_launcher(variable.first); });
+  remove_outer_launchers_variables(environment);
   if (place.mpi_port == 0) return;
   const std::string rank = std::to_string(node.first_rank + place.local_rank);
   const std::string address = fmt::format("127.0.0.1:{}", place.mpi_port);
@@ -50,8 +45,9 @@ void add_mpi_variables(const WorkerContext& worker, Environment& environment) {
 
   environment["PMIX_NAMESPACE"] = mpi::world_name(node);
   environment["PMIX_RANK"] = rank;
-  for (const char* version : {"21", "3", "41"})
-    environment[fmt::format("PMIX_SERVER_URI{}", version)] = "ddprun.0;tcp4://" + address;
+  const std::string uri = "ddprun.0;tcp4://" + address;
+  for (const char* name : {"PMIX_SERVER_URI21", "PMIX_SERVER_URI3", "PMIX_SERVER_URI41"})
+    environment[name] = uri;
   environment["PMIX_GDS_MODULE"] = "hash";
   environment["PMIX_SECURITY_MODE"] = "native";
   // Open MPI 4 otherwise looks for PMIx only under the launchers that it knows.

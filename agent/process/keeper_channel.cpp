@@ -75,10 +75,11 @@ Command load_command(int fd) {
   std::string bytes(std::max<off_t>(lseek(fd, 0, SEEK_END), 0), '\0');
   bytes.resize(std::max<ssize_t>(pread(fd, bytes.data(), bytes.size(), 0), 0));
   Command command;
-  for (const std::string& field : split(bytes, '\0')) {
-    if (field.empty()) continue;
-    std::string text = field.substr(1);
-    switch (field.front()) {
+  for (std::string& text : split(bytes, '\0')) {
+    if (text.empty()) continue;
+    const char tag = text.front();
+    text.erase(0, 1);
+    switch (tag) {
       case 'p': command.path = std::move(text); break;
       case 'a': command.arguments.push_back(std::move(text)); break;
       case 'e': command.environment.push_back(std::move(text)); break;

@@ -49,9 +49,10 @@ std::string read_file(const std::string& path, std::size_t max_bytes) {
 }
 
 std::optional<std::uint64_t> find_number(std::string_view text, std::string_view key, int base) {
-  for (const std::string& line : split(text, '\n')) {
-    if (!line.starts_with(key)) continue;
-    const std::string value(trim(std::string_view(line).substr(key.size())));
+  for (std::size_t at = text.find(key); at != std::string_view::npos; at = text.find(key, at + 1)) {
+    if (at > 0 && text[at - 1] != '\n') continue;
+    const std::string_view rest = text.substr(at + key.size());
+    const std::string value(trim(rest.substr(0, rest.find('\n'))));
     std::uint64_t number = 0;
     if (std::from_chars(value.data(), value.data() + value.size(), number, base).ec ==
         std::errc{}) {

@@ -71,8 +71,12 @@ Command worker_command(const AgentConfig& config, const protocol::Assignment& as
     command.arguments.push_back(
         fill_placeholders(argument, {{"local_rank", std::to_string(place.local_rank)}}));
   }
-  for (const auto& [name, value] : environment)
-    command.environment.push_back((name + "=").append(value));
+  command.environment.reserve(environment.size());
+  for (const auto& [name, value] : environment) {
+    std::string& entry = command.environment.emplace_back();
+    entry.reserve(name.size() + 1 + value.size());
+    entry.append(name).append("=").append(value);
+  }
   return command;
 }
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <cctype>
 #include <csignal>
+#include <cstdlib>
 #include <set>
 
 #include <fmt/core.h>
@@ -42,14 +43,23 @@ std::optional<std::string> host_in(std::string_view text) {
   return is_valid ? std::optional(host) : std::nullopt;
 }
 
+// from_chars would have every launch load libm, for nothing else.
+std::optional<double> parse_decimal(std::string_view given) {
+  const std::string text = lowercase(given);
+  char* end = nullptr;
+  const double number = std::strtod(text.c_str(), &end);
+  if (text.empty() || end != text.c_str() + text.size() || contains(text, "x")) return std::nullopt;
+  return number;
+}
+
 // "90", "90s", "10m", "2h" or "1d".
 std::optional<double> parse_seconds(std::string_view text) {
   constexpr std::array<double, 4> factors{1, 60, 3600, 86400};
   text = trim(text);
   const std::size_t unit =
       text.empty() ? std::string_view::npos : std::string_view("smhd").find(text.back());
-  if (unit == std::string_view::npos) return parse_number<double>(text);
-  const std::optional<double> number = parse_number<double>(trim(text.substr(0, text.size() - 1)));
+  if (unit == std::string_view::npos) return parse_decimal(text);
+  const std::optional<double> number = parse_decimal(trim(text.substr(0, text.size() - 1)));
   return number ? std::optional(*number * factors.at(unit)) : std::nullopt;
 }
 

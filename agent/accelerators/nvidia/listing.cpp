@@ -1,5 +1,6 @@
 #include "agent/accelerators/nvidia/listing.hpp"
 
+#include <glob.h>
 #include <poll.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -8,7 +9,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
-#include <filesystem>
+#include <span>
 #include <tuple>
 
 #include <fmt/core.h>
@@ -117,15 +118,16 @@ struct DeviceFiles {
 // A cgroup that withholds a GPU, as a scheduler's does, gives EPERM. A file's mode gives EACCES,
 // which is a mistake and not an allocation.
 DeviceFiles count_device_files() {
-  constexpr std::string_view stem = "nvidia";
+  constexpr std::string_view stem = "/dev/nvidia";
   DeviceFiles files;
-  std::error_code ignored;
-  for (const auto& file : std::filesystem::directory_iterator("/dev", ignored)) {
-    const std::string name = file.path().filename();
-    if (!name.starts_with(stem) || !parse_number<unsigned>(name.substr(stem.size()))) continue;
-    const bool is_withheld = access(file.path().c_str(), R_OK | W_OK) != 0 && errno == EPERM;
+  glob_t found{};
+  glob("/dev/nvidia*", GLOB_NOSORT, nullptr, &found);
+  for (const char* path : std::span(found.gl_pathv, found.gl_pathc)) {
+    if (!parse_number<unsigned>(std::string_view(path).substr(stem.size()))) continue;
+    const bool is_withheld = access(path, R_OK | W_OK) != 0 && errno == EPERM;
     ++(is_withheld ? files.withheld : files.allowed);
   }
+  globfree(&found);
   return files;
 }
 

@@ -35,7 +35,7 @@ class Service {
   Service& operator=(const Service&) = delete;
   ~Service();
 
-  int port() const { return listener_->port(); }
+  int port() const { return port_; }
   void deliver(const protocol::Posting& posting);
   // Processes pending messages now, without waiting for the event loop.
   void catch_up();
@@ -64,6 +64,7 @@ class Service {
   net::EventLoop& loop_;
   Node node_;
   std::unique_ptr<net::Listener> listener_;
+  int port_ = listener_->port();
   std::list<Client> clients_;
   std::optional<Allgather> allgather_;
   std::deque<Exchange> exchanges_;  // the first is under way
