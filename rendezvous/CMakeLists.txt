@@ -12,6 +12,8 @@ ddprun_expose_headers(ddprun_protocol rendezvous/protocol)
 target_link_libraries(ddprun_protocol
   PUBLIC ${DDPRUN_FMT}
   PRIVATE Boost::headers nlohmann_json::nlohmann_json)
+# That code is never used, but would have every launch load libm.
+target_compile_definitions(ddprun_protocol PUBLIC FMT_USE_LONG_DOUBLE=0)
 
 add_library(ddprun_rendezvous STATIC
   analysis/attempt_history.cpp

@@ -55,6 +55,8 @@ void HistoryBuilder::begin_attempt(const job_event::AttemptBegan& began) {
   constexpr std::size_t with_evidence = 20;
   history_.run = began.run;
   history_.started_at = began.job_started_at;
+  // A server that has taken over has a clock of its own, which can be a little behind.
+  for (JobHistory::Note& note : history_.notes) note.at = std::min(note.at, began.at - 1ms);
   hosts_by_node_rank_.clear();
   std::map<std::string, int> repeats;
   for (const std::string& host : began.hosts) {

@@ -56,8 +56,6 @@ endif()
 
 if(DDPRUN_SELF_CONTAINED)
   set(DDPRUN_FMT fmt::fmt-header-only)
-  # That code is never used, but would have every launch load libm.
-  target_compile_definitions(fmt::fmt-header-only INTERFACE FMT_USE_LONG_DOUBLE=0)
 else()
   set(DDPRUN_FMT fmt::fmt)
 endif()

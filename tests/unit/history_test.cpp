@@ -88,6 +88,17 @@ TEST_CASE("a long job's history stays bounded, and keeps its totals and peaks") 
   CHECK(history_text(history).size() < 500'000);
 }
 
+TEST_CASE("a takeover comes before the attempt that the new server begins") {
+  HistoryBuilder builder({}, recorded_text);
+  const TimePoint origin = Clock::now();
+  builder.note(job_event::AttemptBegan{.nodes = 1, .hosts = {"a"}}, origin);
+  builder.note(job_event::ServerMoved{"a", "b", 1}, origin + 10s);
+  builder.note(job_event::AttemptBegan{.attempt = 1, .at = 9990ms, .nodes = 1, .hosts = {"b"}},
+               origin + 10s);
+  const JobHistory history = parse_history(history_text(builder.history())).value();
+  CHECK(history.notes.at(0).at < history.attempts.at(1).began);
+}
+
 TEST_CASE("equal frames of consecutive samples become one slice") {
   const SampledFrame outer{"main", "/w/train.py"};
   const SampledFrame load{"load", "/w/train.py"};
