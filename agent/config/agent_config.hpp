@@ -4,6 +4,7 @@
 #include <csignal>
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -63,7 +64,8 @@ struct AgentConfig {
   bool refuses_faulty_gpus = true;  // `ddprun check` reports on them instead
 
   Program program;
-  std::string command_text;  // as it is shown
+  std::set<std::string> named_variables;  // by --env
+  std::string command_text;               // as it is shown
   std::string role = "default";
   protocol::RestartPolicy policy;
   std::string preload;         // Python modules between commas

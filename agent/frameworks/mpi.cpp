@@ -1,4 +1,5 @@
 #include <iterator>
+#include <set>
 #include <string>
 
 #include <fmt/core.h>
@@ -11,15 +12,16 @@ namespace {
 
 // With these, MPI would join the world of an srun or mpirun that started ddprun, and other
 // libraries would take that world's ranks for the worker's.
-void remove_outer_launchers_variables(Environment& environment) {
+void remove_outer_launchers_variables(Environment& environment, const std::set<std::string>& kept) {
   for (const std::string prefix :
        {"PMI_", "PMIX_", "OMPI_MCA_orte_", "OMPI_MCA_ess", "OMPI_MCA_pmix", "OMPI_COMM_WORLD_",
         "OMPI_UNIVERSE_SIZE", "MV2_COMM_WORLD_", "I_MPI_PMI", "FLUX_PMI_", "MPI_LOCAL"}) {
     auto variable = environment.lower_bound(prefix);
     while (variable != environment.end() && variable->first.starts_with(prefix)) {
       const std::string& name = variable->first;
-      const bool is_setting =
-          name.starts_with("PMIX_MCA_") || name.starts_with("PMIX_INSTALL_") || name == "PMI_DEBUG";
+      const bool is_setting = name.starts_with("PMIX_MCA_") || name.starts_with("PMIX_INSTALL_") ||
+                              name == "PMI_DEBUG" || name == "I_MPI_PMI_VALUE_LENGTH_MAX" ||
+                              kept.contains(name);
       variable = is_setting ? std::next(variable) : environment.erase(variable);
     }
   }
@@ -32,7 +34,7 @@ void remove_outer_launchers_variables(Environment& environment) {
 void add_mpi_variables(const WorkerContext& worker, Environment& environment) {
   const auto& [config, node, place] = worker;
   if (!config.serves_mpi) return;
-  remove_outer_launchers_variables(environment);
+  remove_outer_launchers_variables(environment, config.named_variables);
   if (place.mpi_port == 0) return;
   const std::string rank = std::to_string(node.first_rank + place.local_rank);
   const std::string address = fmt::format("127.0.0.1:{}", place.mpi_port);

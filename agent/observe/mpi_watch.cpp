@@ -47,14 +47,18 @@ MpiWatch::MpiWatch(net::EventLoop& loop, Console& console, std::deque<Worker>& w
 // A script's program is known only once it runs, which may be after a long preparation.
 void MpiWatch::look_for_foreign_pmi(Duration pause) {
   next_look_.after(pause, [this, pause] {
-    // The hook checks a Python program's world.
-    const auto is_served = [](const Worker& each) {
-      const Registrant* const trainer = each.trainer();
-      return each.facts.mpi.stage != MpiFacts::Stage::unused ||
-             (trainer != nullptr && trainer->facts.pid == each.facts.pid);
+    const auto has_joined = [](auto& each) {
+      return each.facts.mpi.stage != MpiFacts::Stage::unused;
     };
-    if (std::ranges::any_of(workers_, is_served)) return;
-    const auto look = [processes = processes_of(workers_)]() -> std::optional<std::string> {
+    if (std::ranges::any_of(workers_, has_joined)) return;
+    // The hook checks a Python program's world, and what that program starts may be meant to be
+    // alone.
+    const bool runs_python = std::ranges::any_of(workers_, [](const Worker& each) {
+      return each.trainer() != nullptr && each.trainer()->stream;
+    });
+    const auto look = [processes = runs_python
+                                       ? std::vector<int>()
+                                       : processes_of(workers_)]() -> std::optional<std::string> {
       for (const int pid : processes) {
         if (auto library = mpi::foreign_pmi_of_process(pid)) return library;
       }

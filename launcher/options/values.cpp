@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cerrno>
 #include <csignal>
 #include <cstdlib>
 #include <set>
@@ -47,8 +48,10 @@ std::optional<std::string> host_in(std::string_view text) {
 std::optional<double> parse_decimal(std::string_view given) {
   const std::string text = lowercase(given);
   char* end = nullptr;
+  errno = 0;
   const double number = std::strtod(text.c_str(), &end);
-  if (text.empty() || end != text.c_str() + text.size() || contains(text, "x")) return std::nullopt;
+  if (text.empty() || errno != 0 || end != text.c_str() + text.size() || contains(text, "x"))
+    return std::nullopt;
   return number;
 }
 

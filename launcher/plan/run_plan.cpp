@@ -112,6 +112,8 @@ void plan_program(const JobSpec& spec, const Installation& installation,
   }
   spec.local_rank_flag.apply_to(config.program.local_rank_flag);
   spec.role.apply_to(config.role);
+  for (const std::string& entry : spec.variables)
+    config.named_variables.insert(entry.substr(0, entry.find('=')));
   config.serves_mpi = !spec.no_mpi;
   if (const Program& program = config.program; config.serves_mpi && program.invocation.size() == 1)
     config.foreign_pmi = mpi::foreign_pmi_of_command(program.path, program.arguments);

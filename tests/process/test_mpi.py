@@ -245,6 +245,15 @@ def test_mpi4py_fails_without_waiting_in_finalize(ddprun, start, mpi, fault, cod
     assert words in job[0].verdict
 
 
+@pytest.mark.parametrize("mpi", ["mpich"], indirect=True)
+@pytest.mark.parametrize("code", [0, pytest.param(5, marks=full)])
+def test_an_exit_that_was_caught_does_not_decide(ddprun, alone, mpi, code):
+    text = f"def main():\n  try: sys.exit(2)\n  except SystemExit: pass\n  exit({code})\nmain()"
+    program = ddprun.script("program.py", MPI4PY.format("    pass") + text)
+    variables = mpi.environment | {"PYTHON_EXEC": mpi.python}
+    ddprun.run("--nproc-per-node", 3, program, env=variables, exit_code=code)
+
+
 @full
 @pytest.mark.parametrize("mpi", CURRENT, indirect=True)
 @pytest.mark.parametrize("is_late", [False, True])
@@ -326,6 +335,12 @@ def test_a_tied_mpi_may_run_alone(ddprun, alone, mpi, tied_to_slurm, words):
     assert {line["size"] for line in node.json_lines()} == {1}
 
 
+@pytest.mark.parametrize("words", [["ls"], ["nice", "ls"]])
+def test_a_tied_program_may_be_an_argument(ddprun, tied_to_slurm, words):
+    node = ddprun.run("--nproc-per-node", 2, *words, tied_to_slurm, env=SLURMS_LIBRARIES)
+    assert node.stdout.count("tied") == 2
+
+
 def test_a_pmix_client_without_libpmix_is_an_error(ddprun, tmp_path):
     (tmp_path / "libpmix.so.2").write_text("not a library")
     client = r"exec 3<>/dev/tcp/${PMI_PORT/://}; printf '\377\377\377\377' >&3; exec cat <&3"
@@ -339,6 +354,12 @@ def test_workers_get_no_variable_that_libraries_take_for_mpirun(ddprun):
     node = ddprun.run("--nproc-per-node", 2, "env", "-0", env=outer)
     assert "PMI_PORT=" in node.stdout
     assert not re.search(r"\0(PMI_SIZE|PMI_RANK|\w+_COMM_WORLD_\w+|MPI_LOCAL\w+)=", node.stdout)
+
+
+def test_a_variable_that_is_asked_for_is_kept(ddprun):
+    words = ["--nproc-per-node", 2, "--env", "OMPI_COMM_WORLD_RANK", "--label", "never"]
+    node = ddprun.run(*words, "printenv", "OMPI_COMM_WORLD_RANK", env={"OMPI_COMM_WORLD_RANK": 7})
+    assert node.stdout == "7\n7\n"
 
 
 def test_a_stranger_on_the_port_changes_nothing(ddprun):

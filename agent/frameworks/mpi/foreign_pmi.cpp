@@ -76,10 +76,19 @@ std::optional<std::string> foreign_pmi_among(const std::string& libraries) {
 
 std::optional<std::string> foreign_pmi_of_command(const std::string& path,
                                                   const std::vector<std::string>& arguments) {
-  constexpr std::size_t most_arguments = 16;
+  constexpr std::array<std::string_view, 14> wrappers{
+      "env",     "nice", "numactl",  "taskset", "hwloc-bind", "stdbuf", "time",
+      "timeout", "gdb",  "valgrind", "perf",    "nsys",       "ncu",    "compute-sanitizer"};
   std::vector<std::string> programs{path};
-  for (const std::string& word : arguments | std::views::take(most_arguments)) {
-    if (contains(word, "/") && is_runnable(word)) programs.push_back(word);
+  if (std::ranges::count(wrappers, path.substr(path.rfind('/') + 1)) > 0) {
+    for (const std::string& word : arguments) {
+      // With that, the program may get other libraries than ldd finds.
+      if (word.starts_with("LD_")) break;
+      const std::optional<std::string> found = find_on_path(word, environment_variable("PATH"));
+      if (!found) continue;
+      programs.push_back(*found);
+      if (std::ranges::count(wrappers, word) == 0) break;
+    }
   }
   const auto program = std::ranges::find_if(programs, starts_mpi);
   if (program == programs.end()) return std::nullopt;

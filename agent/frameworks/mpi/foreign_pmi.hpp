@@ -9,7 +9,7 @@
 
 namespace ddprun::mpi {
 
-// Also looks at the first arguments, since they name the program behind numactl or a profiler.
+// Also finds the program behind a well-known wrapper, such as numactl.
 std::optional<std::string> foreign_pmi_of_command(const std::string& path,
                                                   const std::vector<std::string>& arguments);
 

@@ -32,7 +32,7 @@ class Exit:
         return self.has_ended_program() and describe.joins_threads(main_thread)
 
 
-def watch_system_exit(on_failure: "Callable[[Exit], None]") -> None:
+def watch_system_exit(on_exit: "Callable[[Exit | None], None]") -> None:
     """For a library whose exit handler waits for the other ranks.
 
     `raise SystemExit(3)` and `exit(3)` call nothing that could be wrapped. But Python reads the
@@ -46,8 +46,9 @@ def watch_system_exit(on_failure: "Callable[[Exit], None]") -> None:
     def code(error: SystemExit) -> object:
         status = slot.__get__(error)
         with Harmless():
-            if sys._getframe().f_back is None and status is not None and status != 0:
-                on_failure(Exit(status, None, error.__context__))
+            if sys._getframe().f_back is None:
+                is_success = status is None or (isinstance(status, int) and status == 0)
+                on_exit(None if is_success else Exit(status, None, error.__context__))
         return status
 
     (attributes,) = gc.get_referents(vars(SystemExit))

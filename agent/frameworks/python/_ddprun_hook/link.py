@@ -129,9 +129,8 @@ class Link:
     def watch_every_exit(self) -> None:
         """Lets failure_code see those that do not go through sys.exit."""
 
-        def remember(final: "Exit") -> None:
-            if not (self._exit and self._exit.has_ended_program()):
-                self._exit = final
+        def remember(final: "Exit | None") -> None:
+            self._exit = final
 
         with Harmless():
             from .exits import watch_system_exit
