@@ -77,6 +77,9 @@ launcher_link::Order make_order(JobSpec spec, const Installation& installation) 
   spec.sync = spec.detach = {};
   for (const auto& [flag, setting] : given_options(spec))
     order.settings.push_back({std::string(flag->name), {setting.value}, setting.source});
+  // Their values travel with the environment.
+  for (const std::string& entry : spec.variables)
+    order.settings.push_back({"env", {entry.substr(0, entry.find('='))}, "--env"});
   for (const std::string& word : spec.program) order.program.push_back({word});
   for (std::string& entry : travelling_variables(spec.variables))
     order.environment.push_back({std::move(entry)});

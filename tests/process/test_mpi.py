@@ -356,8 +356,9 @@ def test_workers_get_no_variable_that_libraries_take_for_mpirun(ddprun):
     assert not re.search(r"\0(PMI_SIZE|PMI_RANK|\w+_COMM_WORLD_\w+|MPI_LOCAL\w+)=", node.stdout)
 
 
-def test_a_variable_that_is_asked_for_is_kept(ddprun):
-    words = ["--nproc-per-node", 2, "--env", "OMPI_COMM_WORLD_RANK", "--label", "never"]
+@pytest.mark.parametrize("size", [["--nproc-per-node", 2], ["--hosts", "localhost:1,localhost:1"]])
+def test_a_variable_that_is_asked_for_is_kept(ddprun, size):
+    words = [*size, "--env", "OMPI_COMM_WORLD_RANK", "--label", "never"]
     node = ddprun.run(*words, "printenv", "OMPI_COMM_WORLD_RANK", env={"OMPI_COMM_WORLD_RANK": 7})
     assert node.stdout == "7\n7\n"
 
