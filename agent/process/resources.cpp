@@ -65,7 +65,7 @@ Resources survey_resources() {
 std::vector<std::string> shortages(const Resources& resources, int workers) {
   std::vector<std::string> found;
   if (resources.cpus > 0 && resources.cpus < workers) {
-    found.push_back(fmt::format("only {} for {} workers; under Slurm, raise --cpus-per-task",
+    found.push_back(fmt::format("only {} for {} workers; start fewer or, under Slurm, raise --cpus-per-task",
                                 counted(resources.cpus, "CPU"), workers));
   }
   if (resources.shm.size > 0 && resources.shm.free < little_shm) {
