@@ -1,5 +1,6 @@
 """What a person sees, in tmux."""
 
+import math
 import re
 
 import pytest
@@ -17,12 +18,19 @@ for epoch in tqdm(range(3), desc="epochs", **style):
         pass
     tqdm.write(f"epoch {epoch} done")
 """
+COLUMNS = 100
 
 
 def final_screen(ddprun, *command):
-    with Terminal(ddprun, command) as terminal:
+    with Terminal(ddprun, command, COLUMNS) as terminal:
         terminal.wait_for("exit code 0")
-        return [line for line in terminal.lines(colours=True) if not line.startswith("ddprun: ")]
+        rows = terminal.lines(colours=True)
+        own = [line for line in terminal.text().splitlines() if line.startswith("ddprun: ")]
+    # A long line of ddprun's wraps, and all of its rows are left out.
+    for line in own:
+        first = next(at for at, row in enumerate(rows) if row.startswith("ddprun: "))
+        del rows[first : first + math.ceil(len(line) / COLUMNS)]
+    return rows
 
 
 def test_bars_and_colours_look_as_they_do_without_a_launcher(ddprun):
