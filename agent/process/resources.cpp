@@ -65,8 +65,9 @@ Resources survey_resources() {
 std::vector<std::string> shortages(const Resources& resources, int workers) {
   std::vector<std::string> found;
   if (resources.cpus > 0 && resources.cpus < workers) {
-    found.push_back(fmt::format("only {} for {} workers; start fewer or, under Slurm, raise --cpus-per-task",
-                                counted(resources.cpus, "CPU"), workers));
+    found.push_back(
+        fmt::format("only {} for {} workers; start fewer or, under Slurm, raise --cpus-per-task",
+                    counted(resources.cpus, "CPU"), workers));
   }
   if (resources.shm.size > 0 && resources.shm.free < little_shm) {
     found.push_back(fmt::format(
