@@ -14,7 +14,8 @@ namespace ddprun {
 namespace {
 
 // Every node is a job of the instance, this one too, so that Flux gives it all of its CPUs and
-// GPUs. An instance's host list is in the order of its ranks.
+// GPUs. An instance's host list is in the order of its ranks. Without --unbuffered, Flux holds
+// back the job's key until the agent's input ends.
 Allocation flux_allocation(const Surroundings& here) {
   Allocation allocation{
       .source = "the Flux instance",
@@ -37,8 +38,8 @@ Allocation flux_allocation(const Surroundings& here) {
   for (std::string& host : expand_host_list(trim(*hosts))) {
     const std::string only_there = fmt::format("--requires=rank:{}", allocation.nodes.size());
     allocation.nodes.push_back({std::move(host),
-                                {"flux", "run", "--verbose", "--nodes=1", "--ntasks=1",
-                                 "--exclusive", only_there, "--setopt=pmi=off"}});
+                                {"flux", "run", "--verbose", "--unbuffered", "--nodes=1",
+                                 "--ntasks=1", "--exclusive", only_there, "--setopt=pmi=off"}});
   }
   // The instance passes these to all of its jobs, and one agent tells every worker.
   if (!allocation.nodes.empty()) allocation.nodes.front().relays_signals = true;
