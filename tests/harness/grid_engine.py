@@ -4,14 +4,12 @@ The packages that scripts/test unpacked are laid over /usr where only these host
 """
 
 import re
-import subprocess
 
-from harness.hosts import Network
 from harness.paths import ROOT
 from harness.processes import wait_until
+from harness.schedulers import NODES, Scheduler
 
 UNPACKED = ROOT / "build" / "grid-engine"
-NODES = ("node1", "node2", "node3")
 # Each gives a job one slot on each node.
 ENVIRONMENTS = {
     "nodes": {},
@@ -29,32 +27,28 @@ def changed(text, **values):
     return text
 
 
-class GridEngine(Network):
-    def __init__(self, directory):
-        super().__init__(directory, as_root=True)
-        self.root = directory / "root"
+class GridEngine(Scheduler):
+    helpers = frozenset({"qrsh", "qrsh_starter", "sge_shepherd"})
+
+    def start(self):
+        self.root = self.directory / "root"
         self.variables = [f"SGE_ROOT={self.root}", "SGE_CELL=default", "PATH=/usr/bin:/usr/sbin"]
         self.variables += ["SGE_QMASTER_PORT=6444", "SGE_EXECD_PORT=6445"]
-        self._servers = []
-        try:
-            self._lay_out_files()
-            self.login, *self.nodes = self.add("login", *NODES)
-            for host in self.hosts:
-                host.know_names(*(f"{each.ip_address} {each.name}" for each in self.hosts))
-            self._start_master()
-            self._start_nodes()
-        except BaseException:
-            self.close()
-            raise
+        self._lay_out_files()
+        self.add_hosts()
+        self._start_master()
+        self._start_nodes()
+
+    def submit(self, nodes, output, options):
+        slots = [] if "-pe" in options else ["-pe", "nodes", nodes]
+        return ["qsub", "-terse", "-V", "-j", "y", "-o", output, *slots, *options]
+
+    def cancel(self, job=None):
+        self.try_to("qdel", *([job] if job else ["-u", "root"]))
 
     def _lay_out_files(self):
-        etc = self.directory / "etc"
-        etc.mkdir()
-        (etc / "passwd").write_text(f"root:x:0:0::{self.directory}:/bin/sh\n")
-        (etc / "nsswitch.conf").write_text((self.directory / "nsswitch.conf").read_text())
-        for upper, point in ((UNPACKED / "usr", "/usr"), (etc, "/etc")):
-            self.run("mount", "-t", "overlay", "-o", f"lowerdir={upper}:{point}", "overlay", point)
-        self.run("mount", "-t", "tmpfs", "tmpfs", "/run")
+        self.lay_over(UNPACKED / "usr", "/usr")
+        self.lay_over_etc()
         self.run("cp", "-a", UNPACKED / "var/lib/gridengine", self.root)
         common = self.root / "default/common"
         for folder in (common, *(self.directory / name for name in ("db", "qmaster", "execd"))):
@@ -76,15 +70,6 @@ class GridEngine(Network):
         path.write_text(text)
         return path
 
-    def _serve(self, host, program):
-        with open(self.directory / f"{program}-{host.name}.log", "wb") as log:
-            words = [*host.enter, "env", "-i", *self.variables, "SGE_ND=1", program]
-            self._servers.append(
-                subprocess.Popen(
-                    words, cwd=self.directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-                )
-            )
-
     def _start_master(self):
         configuration = changed(
             self._sample("default-configuration"),
@@ -104,14 +89,14 @@ class GridEngine(Network):
             ("managers", "root"),
         ]:
             self.ask(f"{tools}/spooldefaults", kind, source)
-        self._serve(self.login, "sge_qmaster")
+        self.serve(self.login, "SGE_ND=1", "sge_qmaster")
         wait_until(lambda: self.try_to("qconf", "-sm").returncode == 0, "the master")
 
     def _start_nodes(self):
         self.ask("qconf", "-ah", ",".join(NODES))
         self.ask("qconf", "-as", "login")
         for node in self.nodes:
-            self._serve(node, "sge_execd")
+            self.serve(node, "SGE_ND=1", "sge_execd")
         schedule = changed(
             self._sample("util/install_modules/inst_schedd_high.conf"), schedule_interval="0:0:1"
         )
@@ -133,48 +118,3 @@ class GridEngine(Network):
         self.ask("qconf", "-Aq", self._file(queue))
         usable = ["qselect", "-qs", "u"]
         wait_until(lambda: not self.try_to(*usable).stdout.strip(), "the nodes")
-
-    def words(self, *command):
-        return [*self.login.enter, "env", *self.variables, *map(str, command)]
-
-    def try_to(self, *command):
-        return subprocess.run(self.words(*command), capture_output=True, text=True)
-
-    def ask(self, *command):
-        done = self.try_to(*command)
-        assert done.returncode == 0, done
-        return done.stdout
-
-    def programs(self):
-        """The names of the processes on all hosts."""
-        return self.output("sh", "-c", "cat /proc/[0-9]*/comm 2>/dev/null; true").split()
-
-    def close(self):
-        super().close()
-        for server in self._servers:
-            server.wait()
-
-
-class GridJob:
-    """A script that qsub has submitted. It has the variables that the test's ddprun would have."""
-
-    def __init__(self, ddprun, grid, options, body):
-        self.grid = grid
-        script = ddprun.script(f"job{len(ddprun.nodes)}.sh", f"{body}\n")
-        self.file = script.with_suffix(".out")
-        self.file.touch()
-        flags = ["-terse", "-V", "-cwd", "-j", "y", "-o", self.file, *options.split()]
-        submit = ddprun.spawn(grid.words("qsub", *flags, script))
-        assert submit.wait() == 0, submit
-        self.id = submit.stdout.strip().partition(".")[0]
-
-    @property
-    def output(self):
-        return self.file.read_text()
-
-    def __repr__(self):
-        return self.output
-
-    def wait_for(self, pattern, count=1):
-        wait_until(lambda: len(re.findall(pattern, self.output, re.M)) >= count, self)
-        return re.findall(pattern, self.output, re.M)
