@@ -1,5 +1,7 @@
 #include "agent/process/signals.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <csignal>
 #include <tuple>
@@ -15,6 +17,14 @@ std::vector<int> signals_to_watch(std::vector<int> stop_signals) {
     return sigaction(signal, nullptr, &current) == 0 && current.sa_handler == SIG_IGN;
   });
   return stop_signals;
+}
+
+void take_as_sigterm(int signal) {
+  struct sigaction action{};
+  if (sigaction(signal, nullptr, &action) != 0 || action.sa_handler == SIG_IGN) return;
+  action.sa_handler = [](int) { kill(getpid(), SIGTERM); };
+  action.sa_flags = SA_RESTART;
+  sigaction(signal, &action, nullptr);
 }
 
 void survive_failed_writes() {

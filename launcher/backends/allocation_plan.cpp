@@ -71,7 +71,8 @@ ToolCall plan_tool_call(const Allocation& allocation) {
   call.patience +=
       std::min<int>(static_cast<int>(allocation.nodes.size()), LaunchController::most_opening) *
       300ms;
-  if (allocation.tool_passes_stdin) return call;
+  call.key_is_in_variable = allocation.key_goes_by == KeyRoute::variable;
+  if (allocation.key_goes_by != KeyRoute::home) return call;
   call.secret_path = home_secret_path();
   call.secret =
       net::within(timing::file_system, std::bind_front(home_secret, call.secret_path)).value_or("");

@@ -5,6 +5,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <list>
 #include <system_error>
 #include <utility>
@@ -30,6 +31,7 @@ namespace ddprun {
 namespace {
 
 constexpr std::size_t call_key_bytes = 32;
+constexpr const char* key_variable = "DDPRUN_CALL_KEY";
 constexpr std::string_view relay_word = "relay";
 
 std::string key_for_call(const std::string& secret, const std::string& nonce) {
@@ -88,13 +90,15 @@ class CallBackTransport : public Transport {
       words.insert(words.end(), {call_.secret_path, random_hex(16)});
       key_ = key_for_call(call_.secret, words.back());
     }
+    if (call_.key_is_in_variable)
+      command.environment.push_back(fmt::format("{}={}", key_variable, key_));
     if (call_.relays_signals) words.emplace_back(relay_word);
     UniqueFd streams;
     std::tie(tools_streams_, streams) = net::Stream::to_descriptor(loop);
     const UniqueFd nowhere(open("/dev/null", O_WRONLY | O_CLOEXEC));
     tool_.emplace(loop, command, std::array{streams.get(), nowhere.get(), streams.get()}, 0,
                   [this](int code) { on_tools_exit(code); });
-    if (call_.secret_path.empty()) tools_streams_->write(key_ + "\n");
+    if (call_.secret_path.empty() && !call_.key_is_in_variable) tools_streams_->write(key_ + "\n");
     tools_streams_->read(
         {[this](std::string_view bytes) { on_errors(bytes); }, [](const std::string&) {}});
   }
@@ -315,10 +319,13 @@ int run_call_back(const std::vector<std::string>& words) {
   std::string key;
   if (count == 4) {
     key = key_for_call(read_key_file({words[2], "a node that shares your home"}), words[3]);
+  } else if (std::optional<std::string> given = environment_variable(key_variable)) {
+    key = std::move(*given);
+    unsetenv(key_variable);
   } else {
     key.resize(2 * call_key_bytes);
     if (std::fread(key.data(), 1, key.size(), stdin) != key.size())
-      throw std::runtime_error("the scheduler did not pass on the launcher's input");
+      throw std::runtime_error("the scheduler did not pass on the launcher's input or variables");
   }
   survive_failed_writes();
   std::ignore = std::signal(SIGCHLD, SIG_DFL);

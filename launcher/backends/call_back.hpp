@@ -17,8 +17,9 @@ inline constexpr std::string_view call_back_word = "--call-back";
 struct ToolCall {
   std::string path;
   std::vector<std::string> words;  // up to and including ddprun's path on the node
-  // The connection's key goes to the tool's stdin. If that leads nowhere, both ends derive it from
-  // the secret in this file.
+  // The connection's key goes to the tool's stdin, unless it goes into its environment, or both
+  // ends derive it from the secret in this file.
+  bool key_is_in_variable = false;
   std::string secret_path;
   std::string secret;
   std::string advice;     // for when the tool fails

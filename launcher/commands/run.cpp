@@ -1,9 +1,11 @@
 #include "launcher/commands/run.hpp"
 
 #include <algorithm>
+#include <csignal>
 
 #include <fmt/core.h>
 
+#include "agent/process/signals.hpp"
 #include "agent/process/tool.hpp"
 #include "launcher/backends/allocation_plan.hpp"
 #include "launcher/backends/daemon_plan.hpp"
@@ -175,6 +177,8 @@ std::optional<std::string> information_for(const CommandLine& line) {
 int run_command(CommandLine line, const std::vector<std::string>& words,
                 const std::optional<std::vector<std::string>>& srun_options) {
   if (const std::optional<std::string> text = information_for(line)) return print(*text);
+  // This is how Flux announces a time limit. It would end ddprun with no grace and no verdict.
+  take_as_sigterm(SIGALRM);
   settle_check(line);
   JobSpec& spec = line;
   apply_variables(spec.variables);

@@ -8,6 +8,7 @@
 #include <fmt/core.h>
 
 #include "agent/core/agent.hpp"
+#include "agent/process/signals.hpp"
 #include "launcher/backends/run_node.hpp"
 #include "launcher/backends/srun_link.hpp"
 #include "launcher/commands/printing.hpp"
@@ -91,13 +92,8 @@ void find_credentials(const std::optional<UnderSlurm>& slurm, bool meets_as_step
 
 // The agent would pass SIGHUP on as it came, and programs save their work on SIGTERM.
 void take_hangup_as_sigterm(std::vector<int>& stop_signals) {
-  if (std::ranges::count(stop_signals, SIGTERM) == 0 || std::erase(stop_signals, SIGHUP) == 0)
-    return;
-  struct sigaction action{};
-  if (sigaction(SIGHUP, nullptr, &action) != 0 || action.sa_handler == SIG_IGN) return;
-  action.sa_handler = [](int) { kill(getpid(), SIGTERM); };
-  action.sa_flags = SA_RESTART;
-  sigaction(SIGHUP, &action, nullptr);
+  if (std::ranges::count(stop_signals, SIGTERM) > 0 && std::erase(stop_signals, SIGHUP) > 0)
+    take_as_sigterm(SIGHUP);
 }
 
 }  // namespace

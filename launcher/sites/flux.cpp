@@ -14,12 +14,13 @@ namespace ddprun {
 namespace {
 
 // Every node is a job of the instance, this one too, so that Flux gives it all of its CPUs and
-// GPUs. An instance's host list is in the order of its ranks. Without --unbuffered, Flux holds
-// back the job's key until the agent's input ends.
+// GPUs. An instance's host list is in the order of its ranks. When a job is cancelled, Flux at
+// once kills those tasks on other nodes whose input it carries, so they are given none.
 Allocation flux_allocation(const Surroundings& here) {
   Allocation allocation{
       .source = "the Flux instance",
       .id = here.variable("FLUX_URI").value_or(""),
+      .key_goes_by = KeyRoute::variable,
       .advice =
           "every node needs this ddprun at the same path, and no other job of the instance "
           "may be running there",
@@ -38,7 +39,7 @@ Allocation flux_allocation(const Surroundings& here) {
   for (std::string& host : expand_host_list(trim(*hosts))) {
     const std::string only_there = fmt::format("--requires=rank:{}", allocation.nodes.size());
     allocation.nodes.push_back({std::move(host),
-                                {"flux", "run", "--verbose", "--unbuffered", "--nodes=1",
+                                {"flux", "run", "--verbose", "--input=/dev/null", "--nodes=1",
                                  "--ntasks=1", "--exclusive", only_there, "--setopt=pmi=off"}});
   }
   // The instance passes these to all of its jobs, and one agent tells every worker.
@@ -76,7 +77,7 @@ SitePlace place_in_flux_job(const Surroundings& here, const Setting& job) {
 
 std::optional<Site> find_flux(const Surroundings& here) {
   // SIGKILL comes 5 s after a cancellation's SIGTERM, or after the time limit's SIGALRM.
-  Site site{.shutdown_timeout = Setting{"3", "Flux"}, .last_signal = SIGALRM};
+  Site site{.shutdown_timeout = Setting{"3", "Flux"}};
   if (const std::optional<Setting> job = here.setting("FLUX_JOB_ID");
       job && here.has("FLUX_TASK_RANK")) {
     site.name = {"Flux, in a task of job " + job->value, job->source};

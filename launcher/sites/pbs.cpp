@@ -53,7 +53,7 @@ Allocation pbs_allocation(const Surroundings& here, const Setting& job, const Se
       .source = file.source,
       .id = file.value,
       .tool_folders = {pbs_tool_folder(here)},
-      .tool_passes_stdin = false,
+      .key_goes_by = KeyRoute::home,
       .advice =
           "every node needs this ddprun at the same path, and your home; the job's error "
           "file may say more",

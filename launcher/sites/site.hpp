@@ -46,6 +46,9 @@ struct SitePlace {
   std::vector<std::string> variables;  // NAME=VALUE, for those that are unset
 };
 
+// How a task learns the key of its call to the launcher.
+enum class KeyRoute { input, variable, home };
+
 // The nodes of a job whose script runs on the first one only.
 struct Allocation {
   struct Node {
@@ -58,7 +61,7 @@ struct Allocation {
   std::string source;
   std::string id;                         // tells it from others on this machine
   std::vector<std::string> tool_folders;  // searched after PATH
-  bool tool_passes_stdin = true;
+  KeyRoute key_goes_by = KeyRoute::input;
   std::string advice;     // for when the tool fails
   std::string busy_text;  // it fails with this while the node's last task is being cleared away
   // If the tool queues a job: what comes before its id on stderr. `TOOL cancel ID` ends it.

@@ -204,11 +204,12 @@ TEST_CASE("a Flux instance of the user's own runs one job on each of its ranks")
   Somewhere script{.variables = {{"FLUX_URI", "local:///tmp/flux"}}};
   CHECK(contains(script.site().allocation().warning, "does not answer"));
   script.tools = {{"flux getattr security.owner", "1000\n"}, {"flux getattr hostlist", "g[8-9]\n"}};
-  CHECK(script.nodes() ==
-        "g8:flux run --verbose --unbuffered --nodes=1 --ntasks=1 --exclusive --requires=rank:0 "
-        "--setopt=pmi=off; "
-        "g9:flux run --verbose --unbuffered --nodes=1 --ntasks=1 --exclusive --requires=rank:1 "
-        "--setopt=pmi=off");
+  CHECK(
+      script.nodes() ==
+      "g8:flux run --verbose --input=/dev/null --nodes=1 --ntasks=1 --exclusive --requires=rank:0 "
+      "--setopt=pmi=off; "
+      "g9:flux run --verbose --input=/dev/null --nodes=1 --ntasks=1 --exclusive --requires=rank:1 "
+      "--setopt=pmi=off");
   CHECK(script.site().allocation().nodes[0].relays_signals);
   CHECK(!script.site().allocation().nodes[1].relays_signals);
   CHECK(script.placed("x").last_signal == SIGHUP);
