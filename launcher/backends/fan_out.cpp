@@ -76,6 +76,7 @@ class Launcher {
   void beat_later() {
     heartbeat_.after(launcher_link::heartbeat_interval, [this] {
       beat_later();
+      note_pause();
       // A daemon keeps the rest of its log for as long as it is held.
       if (is_held_ && controller_.has_failed() &&
           ++blocked_beats_ * launcher_link::heartbeat_interval >= timing::blocked_reader &&
@@ -84,6 +85,12 @@ class Launcher {
       }
       carry_out(controller_.on_heartbeat());
     });
+  }
+
+  // After a suspension, the nodes' last words may be handled before the heartbeat that is due.
+  void note_pause() {
+    const auto before = std::exchange(last_awake_, Clock::now());
+    controller_.note_pause(last_awake_ - before);
   }
 
   void on_signal(int signal) {
@@ -109,6 +116,7 @@ class Launcher {
   }
 
   void on_message(int node, launcher_link::Message& message) {
+    note_pause();
     controller_.note_life(node);
     std::visit(
         Overloaded{
@@ -209,8 +217,11 @@ class Launcher {
         loop_,
         {.on_ready = [this, node] { carry_out(controller_.on_ready(node)); },
          .on_message = [this, node](launcher_link::Message message) { on_message(node, message); },
-         .on_gone = [this,
-                     node](const Departure& how) { carry_out(controller_.on_gone(node, how)); }});
+         .on_gone =
+             [this, node](const Departure& how) {
+               note_pause();
+               carry_out(controller_.on_gone(node, how));
+             }});
   }
 
   void perform(controller::GiveOrder& give) {
@@ -279,6 +290,7 @@ class Launcher {
   std::vector<std::unique_ptr<Transport>> transports_;
   net::SignalWatch signals_;
   net::Timer heartbeat_{loop_};
+  Clock::time_point last_awake_ = Clock::now();
   net::Timer give_up_output_{loop_};
   std::string steps_job_id_;  // only Slurm's tasks know it
   bool is_held_ = false;

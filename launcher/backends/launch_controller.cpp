@@ -56,6 +56,7 @@ void LaunchController::give_word(int node) {
 
 controller::Actions LaunchController::on_started(int node, int world_size) {
   world_size_ = std::max(world_size_, world_size);
+  fatal_pause_.reset();
   nodes_.at(node).has_started = true;
   nodes_[node].is_missed = false;
   if (node_list_.detaches && stop_signal_ == 0 && std::ranges::all_of(nodes_, &Node::has_started)) {
@@ -238,6 +239,10 @@ controller::Actions LaunchController::on_heartbeat() {
   return advance();
 }
 
+void LaunchController::note_pause(Duration pause) {
+  if (!has_failed() && pause >= silence_limit()) fatal_pause_ = pause;
+}
+
 void LaunchController::say_who_is_missing() {
   std::vector<std::string> hosts;
   for (std::size_t node = 0; node < nodes_.size(); ++node) {
@@ -296,6 +301,8 @@ Verdict LaunchController::final_verdict() const {
   Verdict verdict = best_ ? best_->verdict : drained_.value_or(unheard);
   const bool is_shared = best_ && best_->is_shared;
   if (!is_shared && !own_causes_.empty()) verdict.causes = {own_causes_.front()};
+  if (fatal_pause_ && !verdict.succeeded() && is_lost_launcher(verdict.causes.front()))
+    verdict.causes.front() = suspended_launcher_cause(node_list_.launcher_host, *fatal_pause_);
   // The nodes know only that they were told to stop, and not by whom.
   const bool is_our_stop = verdict.stopped() || (!best_ && own_causes_.empty());
   if (stop_signal_ != 0 && is_our_stop) {

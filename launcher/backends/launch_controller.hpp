@@ -77,6 +77,8 @@ class LaunchController {
   // Sends the signal to one node, which is enough for it to reach every rank.
   controller::Actions on_user_signal(int signal);
   controller::Actions on_heartbeat();
+  // This process has not run for that long.
+  void note_pause(Duration pause);
   void note_life(int node) { nodes_.at(node).silent_beats = 0; }
 
   // The best verdict received from any node; null if there is none yet.
@@ -120,6 +122,7 @@ class LaunchController {
   protocol::Epoch electorate_;
   int opening_limit_ = most_opening;
   int beats_ = 0;
+  std::optional<Duration> fatal_pause_;  // the nodes have given this launcher up meanwhile
   int world_size_ = 0;
   int stop_signal_ = 0;
   int interrupts_ = 0;

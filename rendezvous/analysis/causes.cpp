@@ -259,9 +259,11 @@ Cause lost_nodes_cause(const std::vector<const NodeEvidence*>& nodes) {
   return cause;
 }
 
+constexpr std::string_view launchers_link = "the connection between the launcher and";
+
 Cause lost_launcher_cause(int node_rank, const std::string& host, const std::string& how) {
-  const std::string problem = fmt::format("the connection between the launcher and {} was lost: {}",
-                                          node_name(node_rank, host), how);
+  const std::string problem =
+      fmt::format("{} {} was lost: {}", launchers_link, node_name(node_rank, host), how);
   return {.kind = CauseKind::node_lost,
           .exit_code = exit_code::infrastructure,
           .node_rank = node_rank,
@@ -271,6 +273,22 @@ Cause lost_launcher_cause(int node_rank, const std::string& host, const std::str
           .advice = fmt::format("check that {} is up and reachable, and whether something killed "
                                 "ddprun or ssh",
                                 host)};
+}
+
+bool is_lost_launcher(const Cause& cause) { return cause.summary.starts_with(launchers_link); }
+
+Cause suspended_launcher_cause(const std::string& host, Duration pause) {
+  const std::string problem =
+      fmt::format("the launcher on {} was suspended for {}, so the nodes gave it up", host,
+                  duration_text(pause));
+  return {.kind = CauseKind::node_lost,
+          .exit_code = exit_code::infrastructure,
+          .host = host,
+          .headline = problem,
+          .summary = problem,
+          .advice =
+              "they wait for --node-timeout; raise that if Ctrl-Z or a scheduler may suspend "
+              "ddprun for longer"};
 }
 
 Cause stop_cause(const StopRequest& request) {

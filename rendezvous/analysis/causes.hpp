@@ -45,6 +45,8 @@ Cause undetermined_cause(const std::vector<FailedRank>& failed,
                          const std::vector<FailedRank>& unharmed);
 Cause lost_nodes_cause(const std::vector<const NodeEvidence*>& nodes);
 Cause lost_launcher_cause(int node_rank, const std::string& host, const std::string& how);
+bool is_lost_launcher(const Cause& cause);
+Cause suspended_launcher_cause(const std::string& host, Duration pause);
 Cause stop_cause(const StopRequest& request);
 Cause rendezvous_cause(std::string problem, std::string advice);
 Cause spawn_cause(int code, std::optional<std::string> host, std::string problem,

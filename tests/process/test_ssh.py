@@ -159,6 +159,17 @@ def test_a_connection_that_falls_silent_ends_the_remote_workers(start, ddprun, c
     assert ddprun.survivors() == {}
 
 
+@pytest.mark.full
+def test_a_suspended_launcher_is_blamed_and_not_its_nodes(start, cluster):
+    job = start("--hosts", "node1,node2", "--node-timeout", 6, COUNTER)
+    job.wait_for("ready", 2)
+    os.kill(launcher_of(job), signal.SIGSTOP)
+    wait_until(lambda: "ddp-keeper" not in cluster.launchers(), "the workers to end")
+    job.signal(signal.SIGCONT)  # nsenter has stopped with its child, and wakes it
+    assert job.wait() == 125, job
+    assert "root cause: the launcher on login was suspended for " in job.verdict
+
+
 @pytest.mark.parametrize(
     ("host", "message"),
     [
