@@ -112,7 +112,7 @@ FanOut plan_allocation(JobSpec& spec, const Allocation& allocation,
   const NodeAddress here{.host = plan.run.agent.host};
   const auto shipments = std::make_shared<Shipments>(installation, std::nullopt);
   for (const Allocation::Node& node : allocation.nodes) {
-    call.relays_signals = node.relays_signals;
+    call.relayed_signals = node.relayed_signals;
     call.words = node.tool;
     call.words.push_back(installation.program);
     plan.nodes.push_back(

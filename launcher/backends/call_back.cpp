@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -32,7 +33,6 @@ namespace {
 
 constexpr std::size_t call_key_bytes = 32;
 constexpr const char* key_variable = "DDPRUN_CALL_KEY";
-constexpr std::string_view relay_word = "relay";
 
 std::string key_for_call(const std::string& secret, const std::string& nonce) {
   return net::sign(secret, "ddprun call " + nonce);
@@ -92,7 +92,8 @@ class CallBackTransport : public Transport {
     }
     if (call_.key_is_in_variable)
       command.environment.push_back(fmt::format("{}={}", key_variable, key_));
-    if (call_.relays_signals) words.emplace_back(relay_word);
+    words.emplace_back("relay");
+    for (const int signal : call_.relayed_signals) words.back() += "," + signal_name(signal);
     UniqueFd streams;
     std::tie(tools_streams_, streams) = net::Stream::to_descriptor(loop);
     const UniqueFd nowhere(open("/dev/null", O_WRONLY | O_CLOEXEC));
@@ -211,15 +212,14 @@ class CallBackTransport : public Transport {
 // this task's process group.
 class Caller {
  public:
-  Caller(const std::vector<std::string>& addresses, int port, std::string key, bool relays)
+  Caller(const std::vector<std::string>& addresses, int port, std::string key,
+         const std::vector<std::string>& relayed)
       : key_(std::move(key)),
-        // Flux sends its time limit's SIGALRM to the tasks. The launcher passes on the others,
-        // except where only tasks get them: one of those relays, and its agent tells the job.
+        // Those that are not relayed come through the launcher, and must not end this task.
         signals_(loop_, {SIGTERM, SIGINT, SIGHUP, SIGALRM, SIGUSR1, SIGUSR2},
-                 [this, relays](int signal) {
-                   if (!agent_) return;
-                   if (signal == SIGTERM || signal == SIGALRM) agent_->send(SIGTERM);
-                   if (relays && (signal == SIGUSR1 || signal == SIGUSR2)) agent_->send(signal);
+                 [this, relayed](int signal) {
+                   if (agent_ && std::ranges::count(relayed, signal_name(signal)) > 0)
+                     agent_->send(signal);
                  }),
         dial_(loop_, addresses, port, 20s, std::bind_front(&Caller::on_dialled, this)) {}
 
@@ -311,13 +311,11 @@ Transport::Factory call_back_transport(const ToolCall& call) {
 }
 
 int run_call_back(const std::vector<std::string>& words) {
-  const bool relays = !words.empty() && words.back() == relay_word;
-  const std::size_t count = words.size() - (relays ? 1 : 0);
-  if (count != 2 && count != 4)
+  if (words.size() != 3 && words.size() != 5)
     throw UsageError(fmt::format("{} is for ddprun's own use", call_back_word));
   net::load_tls();
   std::string key;
-  if (count == 4) {
+  if (words.size() == 5) {
     key = key_for_call(read_key_file({words[2], "a node that shares your home"}), words[3]);
   } else if (std::optional<std::string> given = environment_variable(key_variable)) {
     key = std::move(*given);
@@ -330,7 +328,8 @@ int run_call_back(const std::vector<std::string>& words) {
   survive_failed_writes();
   std::ignore = std::signal(SIGCHLD, SIG_DFL);
   const int port = read_number<highest_port>({words[1], "the port"});
-  const std::string problem = Caller(split(words[0], ','), port, key, relays).run();
+  const std::string problem =
+      Caller(split(words[0], ','), port, key, split(words.back(), ',')).run();
   if (!problem.empty()) {
     throw std::runtime_error(fmt::format("{} cannot reach the launcher on port {} of {}: {}",
                                          net::host_name(), port, words[0], problem));

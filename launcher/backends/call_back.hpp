@@ -26,7 +26,7 @@ struct ToolCall {
   std::string busy_text;  // a failure with these words is worth another try
   // These two are as in Allocation.
   std::string queued_mark;
-  bool relays_signals = false;
+  std::vector<int> relayed_signals;
   Duration patience = 60s;
 };
 

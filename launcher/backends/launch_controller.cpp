@@ -56,7 +56,8 @@ void LaunchController::give_word(int node) {
 
 controller::Actions LaunchController::on_started(int node, int world_size) {
   world_size_ = std::max(world_size_, world_size);
-  fatal_pause_.reset();
+  // News that has waited out the pause does not show that the job has got over it.
+  if (beats_ > paused_at_ + 2) fatal_pause_.reset();
   nodes_.at(node).has_started = true;
   nodes_[node].is_missed = false;
   if (node_list_.detaches && stop_signal_ == 0 && std::ranges::all_of(nodes_, &Node::has_started)) {
@@ -240,7 +241,9 @@ controller::Actions LaunchController::on_heartbeat() {
 }
 
 void LaunchController::note_pause(Duration pause) {
-  if (!has_failed() && pause >= silence_limit()) fatal_pause_ = pause;
+  if (has_failed() || pause < silence_limit()) return;
+  fatal_pause_ = pause;
+  paused_at_ = beats_;
 }
 
 void LaunchController::say_who_is_missing() {

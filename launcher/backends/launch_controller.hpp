@@ -123,6 +123,7 @@ class LaunchController {
   int opening_limit_ = most_opening;
   int beats_ = 0;
   std::optional<Duration> fatal_pause_;  // the nodes have given this launcher up meanwhile
+  int paused_at_ = 0;                    // in beats
   int world_size_ = 0;
   int stop_signal_ = 0;
   int interrupts_ = 0;

@@ -153,10 +153,16 @@ void settle_check(CommandLine& line) {
 }
 
 // Returns whether --detach means what `submit` does: the config's daemons start the job.
-bool settle_detaching(JobSpec& spec, bool is_under_slurm) {
+bool settle_detaching(JobSpec& spec, bool is_under_slurm, const std::optional<Site>& site) {
   if (!spec.detach || spec.names_hosts()) return false;
   if (is_under_slurm) throw UsageError("under Slurm, use sbatch instead of --detach");
   if (spec.nodes->max > 1) return true;
+  if (site && (site->is_batch_job || (site->allocation && !site->allocation().nodes.empty()))) {
+    throw UsageError(fmt::format(
+        "with --detach, the workers would outlive the scheduler's job ({}); drop it, and submit a "
+        "script that runs ddprun",
+        site->name.value));
+  }
   spec.standalone = {};
   spec.hosts.set({"localhost", "--detach"});
   return false;
@@ -187,7 +193,7 @@ int run_command(CommandLine line, const std::vector<std::string>& words,
   const std::optional<Site> site = srun_options ? std::nullopt : find_site(own_surroundings());
   const std::optional<SlurmJob> slurm = find_slurm_job();
   const bool submits =
-      line.subcommand->name == "submit" || settle_detaching(spec, slurm || srun_options);
+      line.subcommand->name == "submit" || settle_detaching(spec, slurm || srun_options, site);
   if (spec.sync && (submits || !spec.names_hosts()))
     throw UsageError("--sync carries files over ssh; give --hosts, and --detach instead of submit");
   if (srun_options && (submits || spec.names_hosts())) {

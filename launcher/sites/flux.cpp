@@ -2,6 +2,7 @@
 // tasks of `flux run`.
 
 #include <csignal>
+#include <span>
 
 #include <fmt/core.h>
 
@@ -13,6 +14,12 @@
 namespace ddprun {
 namespace {
 
+// Before 0.73, an instance passes a warning only to its jobs.
+bool signals_script(const Surroundings& here) {
+  const auto version = split(here.tool({"flux", "getattr", "version"}).value_or(""), '.');
+  return version.size() < 2 || version[0] != "0" || parse_number<int>(version[1]).value_or(0) >= 73;
+}
+
 // Every node is a job of the instance, this one too, so that Flux gives it all of its CPUs and
 // GPUs. An instance's host list is in the order of its ranks. When a job is cancelled, Flux at
 // once kills those tasks on other nodes whose input it carries, so they are given none.
@@ -23,7 +30,7 @@ Allocation flux_allocation(const Surroundings& here) {
       .key_goes_by = KeyRoute::variable,
       .advice =
           "every node needs this ddprun at the same path, and no other job of the instance "
-          "may be running there",
+          "may be running there; after a warning by --signal, the instance has only its first node",
       .queued_mark = "jobid: ",
       .own_variables = {"FLUX_*"}};
   const std::optional<std::string> owner = here.tool({"flux", "getattr", "security.owner"});
@@ -42,8 +49,10 @@ Allocation flux_allocation(const Surroundings& here) {
                                 {"flux", "run", "--verbose", "--input=/dev/null", "--nodes=1",
                                  "--ntasks=1", "--exclusive", only_there, "--setopt=pmi=off"}});
   }
-  // The instance passes these to all of its jobs, and one agent tells every worker.
-  if (!allocation.nodes.empty()) allocation.nodes.front().relays_signals = true;
+  if (allocation.nodes.empty()) return allocation;
+  // On any signal, even a warning, Flux drops the other nodes and sends their tasks SIGTERM.
+  for (Allocation::Node& node : std::span(allocation.nodes).subspan(1)) node.relayed_signals = {};
+  if (!signals_script(here)) allocation.nodes.front().relayed_signals = {SIGTERM, SIGUSR1, SIGUSR2};
   return allocation;
 }
 
@@ -81,6 +90,7 @@ std::optional<Site> find_flux(const Surroundings& here) {
   if (const std::optional<Setting> job = here.setting("FLUX_JOB_ID");
       job && here.has("FLUX_TASK_RANK")) {
     site.name = {"Flux, in a task of job " + job->value, job->source};
+    site.is_batch_job = true;
     site.place = std::bind_front(place_in_flux_job, here, *job);
   } else if (here.has("FLUX_URI") && !here.has("FLUX_PROXY_REMOTE")) {
     site.name = {"Flux, in an instance", "FLUX_URI"};

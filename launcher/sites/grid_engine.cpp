@@ -55,7 +55,8 @@ std::optional<Site> find_grid_engine(const Surroundings& here) {
       index && index->value != "undefined")
     job->value += "." + index->value;
   Site site{.name = {"Grid Engine, in the script of job " + job->value, job->source},
-            .last_signal = SIGUSR2};
+            .last_signal = SIGUSR2,
+            .is_batch_job = true};
   if (is_grid_engine_task(here)) {
     site.name.value = "Grid Engine, in a task of job " + job->value;
     site.place = [here, job = *job] {

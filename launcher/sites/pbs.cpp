@@ -94,6 +94,7 @@ std::optional<Site> find_pbs(const Surroundings& here) {
   if (!job || !here.has("PBS_ENVIRONMENT")) return std::nullopt;
   // SIGKILL follows SIGTERM after the queue's kill_delay, which is 10 s unless it is set.
   Site site{.shutdown_timeout = Setting{"7", "PBS"},
+            .is_batch_job = true,
             .sets_nodes_threads = is_pbs_count_for_node(here)};
   const std::optional<Setting> file = here.setting("PBS_NODEFILE");
   if (file && here.variable("PBS_TASKNUM").value_or("1") == "1" && !here.is_under_mpirun()) {

@@ -3,6 +3,7 @@
 // What a scheduler or a service says about the job that ddprun runs in. Slurm, which says much
 // more, has a folder of its own.
 
+#include <csignal>
 #include <functional>
 #include <optional>
 #include <string>
@@ -54,7 +55,7 @@ struct Allocation {
   struct Node {
     std::string host;
     std::vector<std::string> tool;  // runs the words that follow there; empty for this machine
-    bool relays_signals = false;    // the scheduler sends USR1 and USR2 to tasks, not to the script
+    std::vector<int> relayed_signals = {SIGTERM};  // those that its task passes on to its agent
   };
 
   std::vector<Node> nodes;
@@ -85,6 +86,7 @@ struct Site {
   int last_signal = 0;                      // it sends this, and not SIGTERM, before it kills
   std::optional<StatusFile> status_file;
   std::string meeting_advice;  // for nodes that do not find each other
+  bool is_batch_job = false;   // a scheduler gives the node away once its command has ended
   bool replaces_nodes = false;
   bool sets_nodes_threads = false;  // OMP_NUM_THREADS is its own figure for the whole node
 };

@@ -124,7 +124,7 @@ def test_a_hang_is_named(ddprun, submit):
 @pytest.mark.full
 @everywhere
 def test_a_cancellation_leaves_no_orphan(submit, scheduler):
-    """A scheduler kills by process group or session. These workers leave both and ignore SIGTERM."""
+    """Schedulers kill by process group or session. Workers leave both, and ignore SIGTERM."""
     worker = f'trap "" TERM; setsid sleep 600 & {READY}; wait'
     job = submit(3, f"ddprun --teardown-timeout 1 sh -c '{worker}'")
     job.wait_for("ready", 3)
@@ -150,6 +150,27 @@ def test_the_time_limit_gives_workers_their_grace(submit, nodes):
     job.wait_for("ready", nodes)
     job.wait_for("^ddprun: job stopped")
     assert len(job.wait_for("saved", nodes)) == nodes
+
+
+@pytest.mark.full
+@under(Flux)
+def test_a_warning_reaches_each_worker_once_and_the_job_goes_on(ddprun, submit, scheduler):
+    worker = f'trap "echo warned $RANK" USR1; {READY}; {UNTIL_GO}'
+    job = submit(2, f"exec ddprun sh -c '{worker}'")
+    job.wait_for("ready", 2)
+    scheduler.ask("flux", "job", "kill", "--signal=USR1", job.id)
+    job.wait_for("warned", 2)
+    job.wait_for("dead to Flux")
+    ddprun.go()
+    assert job.wait_for(r"^ddprun: job (\w+)") == ["succeeded"], job
+    assert sorted(job.wait_for(r"warned (\d)")) == ["0", "1"], job
+
+
+@pytest.mark.full
+@everywhere
+def test_a_job_may_not_detach_from_the_schedulers(submit):
+    job, code = finish(submit, 2, "ddprun --detach sleep 600")
+    assert code == 2 and "the workers would outlive the scheduler's job" in job.output, job
 
 
 @pytest.mark.full

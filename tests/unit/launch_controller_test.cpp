@@ -69,20 +69,22 @@ int exit_code_after(const launcher_link::Ended& first, const launcher_link::Ende
   return stage.conclusion->exit_code;
 }
 
-std::string cause_after_pause(Duration pause, bool starts_again) {
+std::string cause_after_pause(Duration pause, int beats_until_start) {
   Stage stage(2);
   stage.greet(1);
   stage.greet(0);
   stage.controller.note_pause(pause);
-  if (starts_again) stage.perform(stage.controller.on_started(1, 2));
+  for (int beat = 0; beat < beats_until_start; ++beat)
+    stage.perform(stage.controller.on_heartbeat());
+  stage.perform(stage.controller.on_started(1, 2));
   for (const int node : {1, 0}) stage.perform(stage.controller.on_gone(node, {"it was closed"}));
   return stage.conclusion->verdict->causes.front().headline;
 }
 
 TEST_CASE("nodes that are lost while the launcher is suspended are not blamed") {
-  CHECK(cause_after_pause(150s, false).starts_with("the launcher on login was suspended for "));
-  CHECK(cause_after_pause(100s, false).ends_with("was lost: it was closed"));
-  CHECK(cause_after_pause(150s, true).ends_with("was lost: it was closed"));
+  CHECK(cause_after_pause(150s, 1).starts_with("the launcher on login was suspended for "));
+  CHECK(cause_after_pause(100s, 1).ends_with("was lost: it was closed"));
+  CHECK(cause_after_pause(150s, 5).ends_with("was lost: it was closed"));
 }
 
 launcher_link::Ended ending(int code, bool is_shared) {

@@ -210,8 +210,14 @@ TEST_CASE("a Flux instance of the user's own runs one job on each of its ranks")
       "--setopt=pmi=off; "
       "g9:flux run --verbose --input=/dev/null --nodes=1 --ntasks=1 --exclusive --requires=rank:1 "
       "--setopt=pmi=off");
-  CHECK(script.site().allocation().nodes[0].relays_signals);
-  CHECK(!script.site().allocation().nodes[1].relays_signals);
+  const auto relayed = [&](const std::string& version, int node) {
+    script.tools["flux getattr version"] = version;
+    return script.site().allocation().nodes.at(node).relayed_signals;
+  };
+  CHECK(relayed("0.72.0\n", 0) == std::vector{SIGTERM, SIGUSR1, SIGUSR2});
+  for (const char* version : {"0.73.0\n", "0.100.0-5-gabc\n", "1.0.0\n"})
+    CHECK(relayed(version, 0) == std::vector{SIGTERM});
+  CHECK(relayed("0.72.0\n", 1).empty());
   CHECK(script.placed("x").last_signal == SIGHUP);
   script.tools["flux getattr security.owner"] = "500\n";
   CHECK(script.nodes().empty());
