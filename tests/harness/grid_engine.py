@@ -95,7 +95,11 @@ class GridEngine(Scheduler):
     def _start_nodes(self):
         self.ask("qconf", "-ah", ",".join(NODES))
         self.ask("qconf", "-as", "login")
+        # Jobs' folders are named by their numbers, which other nodes and clusters use too.
+        temporary = self.directory / "tmp"
+        temporary.mkdir()
         for node in self.nodes:
+            node.run("mount", "-t", "tmpfs", "tmpfs", temporary)
             self.serve(node, "SGE_ND=1", "sge_execd")
         schedule = changed(
             self._sample("util/install_modules/inst_schedd_high.conf"), schedule_interval="0:0:1"
@@ -111,6 +115,7 @@ class GridEngine(Scheduler):
             hostlist=" ".join(NODES),
             pe_list=" ".join(ENVIRONMENTS),
             slots=4,
+            tmpdir=temporary,
             load_thresholds="NONE",
             shell="/bin/sh",
             notify="00:10:00",
