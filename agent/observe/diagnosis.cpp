@@ -4,6 +4,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <cstdint>
 #include <map>
 
 #include <fmt/core.h>
@@ -113,10 +114,15 @@ class Diagnosis {
       trainer_ = *worker.trainer;
       report_.pid = trainer_.pid;
     }
+    const bool has_told_of_abort =
+        worker.mpi.failure && worker.mpi.failure->kind == MpiFailure::Kind::aborted;
     if (worker.spawn_error != 0) {
       not_started();
     } else if (trainer_.error) {
       reported_error(*trainer_.error);
+    } else if (const auto abort = printed_mpi_abort(worker); abort && !has_told_of_abort) {
+      failed_in_mpi(*abort);
+      report_.mpi_peers_exit_code = static_cast<std::uint8_t>(abort->number);
     } else if (worker.mpi.failure) {
       failed_in_mpi(*worker.mpi.failure);
     } else if (worker.exit) {

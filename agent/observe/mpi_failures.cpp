@@ -2,13 +2,32 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include <fmt/core.h>
 
+#include "rendezvous/base/text.hpp"
 #include "rendezvous/protocol/verdict.hpp"
 
 namespace ddprun {
+
+std::optional<MpiFailure> printed_mpi_abort(const WorkerFacts& worker) {
+  if (worker.mpi.stage != MpiFacts::Stage::joined) return std::nullopt;
+  constexpr std::string_view opening = "Abort(";
+  const std::string closing = fmt::format(") on node {} (rank ", worker.rank);
+  for (const StreamTail* tail : {&worker.err, &worker.out}) {
+    for (const std::string& line : tail->lines) {
+      const std::size_t end = line.find(closing);
+      const std::size_t start = line.rfind(opening, end);
+      if (end == std::string::npos || start == std::string::npos) continue;
+      const std::size_t digits = start + opening.size();
+      if (const auto code = parse_number<int>(line.substr(digits, end - digits)))
+        return MpiFailure{MpiFailure::Kind::aborted, *code, line, tail->last_written};
+    }
+  }
+  return std::nullopt;
+}
 
 void describe_mpi_failure(const MpiFailure& failure, WorkerReport& report) {
   const auto set = [&](Finding finding, const std::string& predicate) {

@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 
 #include "agent/frameworks/mpi/foreign_pmi.hpp"
+#include "agent/observe/mpi_failures.hpp"
 #include "agent/observe/native_calls.hpp"
 #include "agent/process/proc_fs.hpp"
 #include "rendezvous/base/text.hpp"
@@ -121,6 +122,7 @@ void MpiWatch::show(const mpi::RankEvent& complaint) {
 }
 
 bool MpiWatch::on_finished(Worker& worker) {
+  if (printed_mpi_abort(worker.collect_facts())) return true;
   MpiFacts& facts = worker.facts.mpi;
   if (facts.stage == MpiFacts::Stage::unused) {
     never_joined_ = worker.facts.rank;

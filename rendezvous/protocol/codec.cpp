@@ -21,7 +21,7 @@ BOOST_DESCRIBE_ENUM(Finding, running, paused, dying, leaving, finished, not_star
 BOOST_DESCRIBE_STRUCT(WorkerReport, (),
                       (rank, local_rank, pid, gpu, finding, alive, age, exit_code, signal,
                        predicate, summary, evidence, advice, is_hardware, is_yet_to_answer,
-                       may_yet_fail, has_left_mpi, misses_mpi_rank))
+                       may_yet_fail, has_left_mpi, misses_mpi_rank, mpi_peers_exit_code))
 
 BOOST_DESCRIBE_STRUCT(Collective, (), (number, name, size))
 BOOST_DESCRIBE_STRUCT(Transfer, (), (is_send, peer, size, is_queued, is_in_batch))

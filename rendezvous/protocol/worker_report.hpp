@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -46,10 +47,11 @@ struct WorkerReport {
   std::vector<std::string> evidence;
   std::string advice;
   bool is_hardware = false;
-  bool is_yet_to_answer = false;  // it is running, and may be unwinding an exception
-  bool may_yet_fail = false;      // it is running, and would report an exception
-  bool has_left_mpi = false;      // it exited with 0 before MPI_Finalize
-  bool misses_mpi_rank = false;   // it waits in MPI_Init for a rank that has exited
+  bool is_yet_to_answer = false;           // it is running, and may be unwinding an exception
+  bool may_yet_fail = false;               // it is running, and would report an exception
+  bool has_left_mpi = false;               // it exited with 0 before MPI_Finalize
+  bool misses_mpi_rank = false;            // it waits in MPI_Init for a rank that has exited
+  std::optional<int> mpi_peers_exit_code;  // its abort makes peers exit with this, in silence
 
   bool operator==(const WorkerReport&) const = default;
 };

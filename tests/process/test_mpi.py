@@ -101,10 +101,19 @@ def test_killed_agents_leave_no_shared_memory(start, mpi, hosts):
     wait_until(lambda: not files(), "the keeper's sweep")
 
 
-def test_an_abort_names_its_rank_and_code(start, mpi):
-    job = start(mpi, mpi.program, "aborts", 1)
-    assert job.agreed(7, kind="exit", rank=1)["other_causes"] == [], job
-    assert "called MPI_Abort with code 7" in job[0].verdict
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [
+        ("aborts", 7),
+        ("aborts_copy", 7),
+        pytest.param("aborts_copy_with_0", 0, marks=full),
+        pytest.param("aborts_self", 7, marks=full),
+    ],
+)
+def test_an_abort_names_its_rank_and_code(start, mpi, fault, code):
+    job = start(mpi, mpi.program, fault, 1)
+    assert job.agreed(code or 1, kind="exit", rank=1, ranks="1")["other_causes"] == [], job
+    assert f"called MPI_Abort with code {code}" in job[0].verdict
 
 
 def test_a_rank_that_hangs_is_named_while_the_others_spin(start, mpi):
@@ -149,8 +158,9 @@ def test_a_silent_loop_that_is_always_in_one_call_is_not_ended(ddprun, alone, mp
 
 
 @full
-def test_an_mpi_error_is_its_callers(start, mpi):
-    job = start(mpi, mpi.program, "misuses", 2)
+@pytest.mark.parametrize("fault", ["misuses", "misuses_copy"])
+def test_an_mpi_error_is_its_callers(start, mpi, fault):
+    job = start(mpi, mpi.program, fault, 2)
     assert job.agreed(job[0].wait(), rank=2)["other_causes"] == [], job
     assert "invalid rank" in job[0].verdict.lower()
 

@@ -54,12 +54,18 @@ int main(int argc, char** argv) {
   std::printf("{\"rank\": %d, \"RANK\": %s, \"size\": %d, \"neighbours\": %d, \"sum\": %d}\n", rank,
               std::getenv("RANK"), size, neighbours, sum);
   std::fflush(stdout);
+  MPI_Comm copy{};
+  MPI_Comm_dup(MPI_COMM_WORLD, &copy);
   MPI_Barrier(MPI_COMM_WORLD);
 
   if (fault == "crashes") std::raise(SIGKILL);
   if (fault == "crashes_once" && std::string(std::getenv("DDPRUN_ATTEMPT")) == "0")
     std::raise(SIGKILL);
   if (fault == "aborts") MPI_Abort(MPI_COMM_WORLD, 7);
+  if (fault == "aborts_copy") MPI_Abort(copy, 7);
+  if (fault == "aborts_copy_with_0") MPI_Abort(copy, 0);
+  if (fault == "aborts_self") MPI_Abort(MPI_COMM_SELF, 7);
+  if (fault == "misuses_copy") MPI_Send(&rank, 1, MPI_INT, size, 0, copy);
   if (fault == "returns") return 0;
   if (fault == "hangs") load_batch();
   if (fault == "misuses") MPI_Send(&rank, 1, MPI_INT, size, 0, MPI_COMM_WORLD);
@@ -75,6 +81,7 @@ int main(int argc, char** argv) {
   }
   if (argc == 2) work_quietly(argv[1], rank);
   MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  MPI_Comm_free(&copy);
   MPI_Finalize();
   if (fault == "skips_exit_handlers") _exit(0);
 }

@@ -39,6 +39,22 @@ bool is_on_gpus(const JobSnapshot& job) {
       job.groups(), [](const GroupMembers& members) { return members.front().progress->on_gpu; });
 }
 
+// Nothing but its exit code shows that a rank was ended by a peer's MPI abort.
+std::set<int> ended_by_mpi_aborts(const FailedRanks& ranks) {
+  std::set<int> codes;
+  for (const FailedRank& each : ranks) {
+    if (const auto code = each.report->mpi_peers_exit_code) codes.insert(*code);
+  }
+  std::set<int> ended;
+  for (const FailedRank& each : ranks) {
+    const WorkerReport& report = *each.report;
+    if (report.mpi_peers_exit_code || (report.finding != exited && report.finding != finished))
+      continue;
+    if (codes.contains(report.has_left_mpi ? 0 : report.exit_code)) ended.insert(report.rank);
+  }
+  return ended;
+}
+
 class CauseFinder {
  public:
   explicit CauseFinder(const JobEvidence& file) : evidence_(file) {
@@ -46,6 +62,7 @@ class CauseFinder {
       for (const WorkerReport& report : node.workers) ranks_.push_back({&node, &report});
     }
     std::ranges::stable_sort(ranks_, {}, &FailedRank::when);
+    ended_by_mpi_ = ended_by_mpi_aborts(ranks_);
   }
 
   Judgement run() {
@@ -257,7 +274,8 @@ class CauseFinder {
   std::vector<FailedRank> with(std::initializer_list<Finding> findings) const {
     std::vector<FailedRank> found;
     for (const FailedRank& failed_rank : ranks_) {
-      if (std::ranges::count(findings, failed_rank.report->finding) > 0)
+      if (std::ranges::count(findings, failed_rank.report->finding) > 0 &&
+          !ended_by_mpi_.contains(failed_rank.report->rank))
         found.push_back(failed_rank);
     }
     return found;
@@ -310,7 +328,16 @@ class CauseFinder {
     causes_.push_back(lost_nodes_cause(nodes));
   }
 
-  enum class Fate { lost_with_node, failed_too, missed_peer, waited, had_finished, ended, unknown };
+  enum class Fate {
+    lost_with_node,
+    failed_too,
+    aborted,
+    missed_peer,
+    waited,
+    had_finished,
+    ended,
+    unknown
+  };
 
   static Fate fate_of(const WorkerReport& report) {
     switch (report.finding) {
@@ -331,6 +358,7 @@ class CauseFinder {
     switch (fate) {
       case Fate::lost_with_node: return fmt::format("{} lost", was);
       case Fate::failed_too: return "failed too";
+      case Fate::aborted: return fmt::format("{} ended by MPI", was);
       case Fate::missed_peer: return "lost a peer";
       case Fate::waited: return "timed out";
       case Fate::had_finished: return "had finished";
@@ -350,8 +378,10 @@ class CauseFinder {
       }
     }
     for (const FailedRank& failed_rank : ranks_) {
-      if (accounted_for_.contains(failed_rank.report->rank)) continue;
-      fates[fate_of(*failed_rank.report)].push_back(failed_rank.report->rank);
+      const int rank = failed_rank.report->rank;
+      if (accounted_for_.contains(rank)) continue;
+      fates[ended_by_mpi_.contains(rank) ? Fate::aborted : fate_of(*failed_rank.report)].push_back(
+          rank);
     }
     std::vector<std::string> clauses;
     for (const auto& [fate, ranks] : fates) {
@@ -366,6 +396,7 @@ class CauseFinder {
   std::vector<Cause> causes_;
   std::set<int> accounted_for_;
   std::set<int> excused_;
+  std::set<int> ended_by_mpi_;
   std::set<int> lost_;
   bool awaits_answer_ = false;
 };
