@@ -94,6 +94,7 @@ add_library(ddprun_agent STATIC
   process/keeper_channel.cpp
   process/keeper_main.cpp
   process/proc_fs.cpp
+  process/reaping.cpp
   process/resources.cpp
   process/scratch_directory.cpp
   process/signals.cpp

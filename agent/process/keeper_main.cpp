@@ -5,7 +5,6 @@
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -19,6 +18,7 @@
 #include "agent/process/keeper_channel.hpp"
 #include "agent/process/proc_fs.hpp"
 #include "agent/process/process_handle.hpp"
+#include "agent/process/reaping.hpp"
 #include "agent/process/spawn.hpp"
 #include "agent/process/standbys.hpp"
 #include "agent/process/sweep.hpp"
@@ -157,7 +157,7 @@ class KeeperProcess {
       tell({.kind = Kind::signalled, .status = signal});
     }
     int status = 0;
-    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0;) {
+    for (pid_t pid = 0; (pid = reap_child(-1, &status)) > 0;) {
       if (const std::optional<Standbys::Loss> loss = standbys_.on_exit(pid)) {
         tell(KeeperPacket{.kind = Kind::standby_lost, .worker = loss->worker}.saying(
             loss->last_words));

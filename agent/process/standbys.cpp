@@ -2,11 +2,11 @@
 
 #include <poll.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
 
+#include "agent/process/reaping.hpp"
 #include "agent/process/spawn.hpp"
 #include "rendezvous/base/descriptors.hpp"
 
@@ -78,8 +78,7 @@ std::optional<Standbys::Loss> Standbys::on_exit(int pid) {
 }
 
 std::vector<int> Standbys::living() {
-  std::erase_if(waiting_,
-                [](auto& each) { return waitpid(each.second.pid, nullptr, WNOHANG) != 0; });
+  std::erase_if(waiting_, [](auto& each) { return reap_child(each.second.pid) != 0; });
   std::vector<int> pids;
   pids.reserve(waiting_.size());
   for (const auto& [worker, standby] : waiting_) pids.push_back(standby.pid);

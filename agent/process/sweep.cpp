@@ -1,6 +1,5 @@
 #include "agent/process/sweep.hpp"
 
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 
 #include "agent/process/proc_fs.hpp"
 #include "agent/process/process_handle.hpp"
+#include "agent/process/reaping.hpp"
 #include "rendezvous/protocol/timing.hpp"
 
 namespace ddprun {
@@ -67,7 +67,7 @@ class Sweeper {
   // True if no descendant is left.
   bool reap() const {
     pid_t reaped = 1;
-    while (reaped > 0) reaped = waitpid(-1, nullptr, WNOHANG | __WALL);
+    while (reaped > 0) reaped = reap_child(-1);
     return reaped < 0 || (!plan_.spared.empty() && own_children().empty());
   }
 

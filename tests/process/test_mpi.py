@@ -218,6 +218,18 @@ def test_no_mpi_leaves_each_worker_alone(ddprun, alone, mpi):
     assert [line["size"] for line in node.json_lines()] == [1, 1]
 
 
+@pytest.mark.parametrize("mpi", ["mpich"], indirect=True)
+def test_a_killed_world_of_one_leaves_no_shared_memory(ddprun, alone, mpi):
+    text = (
+        "import os\nfrom mpi4py import MPI\nos.system(f'grep mpich_shm /proc/{os.getpid()}/maps')\n"
+    )
+    program = ddprun.script("program.py", text + "os.abort()\n")
+    variables = mpi.environment | {"PYTHON_EXEC": mpi.python}
+    node = ddprun.run("--no-mpi", program, env=variables, exit_code=134)
+    (mapped,) = re.findall(r"/dev/shm/(\w+)$", node.stdout, re.MULTILINE)
+    assert mapped not in alone.output("ls", "/dev/shm").split()
+
+
 MPI4PY = """
 import subprocess, sys, time
 from mpi4py import MPI

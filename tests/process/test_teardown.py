@@ -136,6 +136,26 @@ def test_everything_that_descends_from_the_job_is_swept(ddprun, exit_code):
     assert ddprun.survivors() == {}
 
 
+USES_OPENMP = """
+import glob, os, subprocess, sys, time, torch
+torch.ones(1 << 20).sum()
+own = glob.glob(f"/dev/shm/*_{os.getpid()}_*")
+if len(sys.argv) > 1:
+    print(*own, flush=True)
+    time.sleep(600)
+helper = subprocess.Popen([sys.executable, __file__, "helper"], stdout=subprocess.PIPE)
+print(*own, helper.stdout.readline().decode(), flush=True)
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_killed_processes_leave_no_openmp_files(ddprun, need):
+    node = ddprun.run(ddprun.script("openmp.py", USES_OPENMP), exit_code=137)
+    files = node.stdout.split()
+    need(files, "a PyTorch with LLVM's or Intel's OpenMP, as conda-forge's")
+    assert [os.path.exists(each) for each in files] == [False, False]
+
+
 @pytest.mark.parametrize("kill_keeper", [False, True])
 def test_nothing_else_is_swept(ddprun, kill_keeper):
     # The shell becomes ddprun, so the bystander is ddprun's own child.
