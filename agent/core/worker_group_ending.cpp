@@ -7,6 +7,7 @@
 
 #include "agent/core/worker_group.hpp"
 #include "agent/process/proc_fs.hpp"
+#include "agent/process/reaping.hpp"
 #include "rendezvous/base/formatting.hpp"
 
 namespace ddprun {
@@ -91,6 +92,10 @@ void WorkerGroup::sweep(Duration linger, bool is_last) {
     if (worker.is_alive() ||
         (trainer != nullptr && !trainer->in_background && !trainer->process.has_ended()))
       killed_.insert(worker.facts.rank);
+    // A wrapper reaps its program before the keeper can.
+    if (trainer == nullptr || trainer->process.pid() == worker.process.pid()) continue;
+    for (const std::string& path : shared_memory_of(trainer->process.pid()))
+      keeper_.remove_in_sweep(path);
   }
   if (graceful_stop_) graceful_stop_->cancel();
   keeper_.sweep(linger, is_last);

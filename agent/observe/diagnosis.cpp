@@ -120,7 +120,7 @@ class Diagnosis {
       not_started();
     } else if (trainer_.error) {
       reported_error(*trainer_.error);
-    } else if (const auto abort = printed_mpi_abort(worker); abort && !has_told_of_abort) {
+    } else if (const auto abort = printed_mpi_abort(worker, end_); abort && !has_told_of_abort) {
       failed_in_mpi(*abort);
       report_.mpi_peers_exit_code = static_cast<std::uint8_t>(abort->number);
     } else if (worker.mpi.failure) {

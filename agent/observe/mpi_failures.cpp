@@ -12,17 +12,24 @@
 
 namespace ddprun {
 
-std::optional<MpiFailure> printed_mpi_abort(const WorkerFacts& worker) {
-  if (worker.mpi.stage != MpiFacts::Stage::joined) return std::nullopt;
+std::optional<MpiFailure> printed_mpi_abort(const WorkerFacts& worker, TimePoint end) {
+  if (worker.mpi.stage != MpiFacts::Stage::joined || (worker.exit && worker.exit->signal != 0))
+    return std::nullopt;
+  constexpr Duration time_to_exit = 2s;
   constexpr std::string_view opening = "Abort(";
   const std::string closing = fmt::format(") on node {} (rank ", worker.rank);
   for (const StreamTail* tail : {&worker.err, &worker.out}) {
+    if (end - tail->last_written > time_to_exit) continue;
     for (const std::string& line : tail->lines) {
-      const std::size_t end = line.find(closing);
-      const std::size_t start = line.rfind(opening, end);
-      if (end == std::string::npos || start == std::string::npos) continue;
-      const std::size_t digits = start + opening.size();
-      if (const auto code = parse_number<int>(line.substr(digits, end - digits)))
+      const std::size_t close = line.find(closing);
+      const std::size_t open = line.rfind(opening, close);
+      if (close == std::string::npos || open == std::string::npos) continue;
+      const std::size_t digits = open + opening.size();
+      const auto code = parse_number<int>(line.substr(digits, close - digits));
+      if (!code) continue;
+      // Only a world of one aborts its world untold, and that may be a helper of the worker.
+      const bool is_on_world = line.find(" in comm 0)", close) != std::string::npos;
+      if (!is_on_world || (worker.exit && worker.exit->code == static_cast<std::uint8_t>(*code)))
         return MpiFailure{MpiFailure::Kind::aborted, *code, line, tail->last_written};
     }
   }

@@ -122,7 +122,7 @@ void MpiWatch::show(const mpi::RankEvent& complaint) {
 }
 
 bool MpiWatch::on_finished(Worker& worker) {
-  if (printed_mpi_abort(worker.collect_facts())) return true;
+  if (printed_mpi_abort(worker.collect_facts(), Clock::now())) return true;
   MpiFacts& facts = worker.facts.mpi;
   if (facts.stage == MpiFacts::Stage::unused) {
     never_joined_ = worker.facts.rank;

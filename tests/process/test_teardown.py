@@ -149,8 +149,9 @@ os.kill(os.getpid(), 9)
 """
 
 
-def test_killed_processes_leave_no_openmp_files(ddprun, need):
-    node = ddprun.run(ddprun.script("openmp.py", USES_OPENMP), exit_code=137)
+@pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$@"; exit $?', "wrapper", PYTHON]])
+def test_killed_processes_leave_no_openmp_files(ddprun, need, wrapper):
+    node = ddprun.run(*wrapper, ddprun.script("openmp.py", USES_OPENMP), exit_code=137)
     files = node.stdout.split()
     need(files, "a PyTorch with LLVM's or Intel's OpenMP, as conda-forge's")
     assert [os.path.exists(each) for each in files] == [False, False]

@@ -194,6 +194,24 @@ TEST_CASE("an error file is read in both its forms, and a broken one is ignored"
     CHECK(!parse_error_file(json));
 }
 
+TEST_CASE("a printed MPI abort counts only if the worker can have ended of it") {
+  const auto is_abort = [](WorkerFacts facts) {
+    facts.mpi.stage = MpiFacts::Stage::joined;
+    return report_of(facts).mpi_peers_exit_code == 7;
+  };
+  const Lines on_copy{"Abort(7) on node 0 (rank 0 in comm 496): application called MPI_Abort"};
+  CHECK(is_abort(ended_with(7, 0, on_copy)));
+  CHECK(is_abort(ended_with(0, 0, on_copy)));  // behind a pipe
+  CHECK(is_abort({.err = {on_copy, now}}));
+  CHECK(!is_abort(ended_with(0, SIGKILL, on_copy)));
+  CHECK(!is_abort(ended_with(7, 0, on_copy, 1min)));
+
+  const Lines on_world{"Abort(7) on node 0 (rank 0 in comm 0): application called MPI_Abort"};
+  CHECK(is_abort(ended_with(7, 0, on_world)));
+  CHECK(!is_abort(ended_with(0, 0, on_world)));
+  CHECK(!is_abort({.err = {on_world, now}}));
+}
+
 TEST_CASE("the noisiest node's evidence fits one frame") {
   Dice dice(8);
   for (const int workers : {256, protocol::max_workers_per_node}) {

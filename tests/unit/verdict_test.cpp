@@ -67,6 +67,17 @@ TEST_CASE("among equals the oldest comes first, by age and not by arrival") {
   CHECK(verdict.causes[1].summary == "A");
 }
 
+TEST_CASE("an MPI abort explains a peer's exit with its code, unless that came well before") {
+  WorkerReport caller = seen(exited, 0s, "called MPI_Abort");
+  caller.mpi_peers_exit_code = 1;
+  const Verdict verdict = judge(file_of({seen(exited, 50ms), caller})).verdict;
+  REQUIRE(verdict.causes.size() == 1);
+  CHECK(verdict.causes[0].rank == 1);
+  CHECK(cause_of(file_of({seen(exited, 300ms), caller})).rank == 0);
+  caller.mpi_peers_exit_code = 2;
+  CHECK(cause_of(file_of({seen(exited, 50ms), caller})).rank == 0);
+}
+
 TEST_CASE("errors that differ only in their own rank are one error") {
   const auto causes = [](const std::string& first, const std::string& second) {
     return judge(file_of({seen(raised, 0s, first), seen(raised, 0s, second)})).verdict.causes;

@@ -39,18 +39,22 @@ bool is_on_gpus(const JobSnapshot& job) {
       job.groups(), [](const GroupMembers& members) { return members.front().progress->on_gpu; });
 }
 
-// Nothing but its exit code shows that a rank was ended by a peer's MPI abort.
+// Nothing but the code and the time of its exit show that a rank was ended by a peer's MPI abort.
 std::set<int> ended_by_mpi_aborts(const FailedRanks& ranks) {
-  std::set<int> codes;
+  constexpr Duration output_delay = 200ms;  // an abort is dated when its line is read
+  std::map<int, TimePoint> first_aborts;
   for (const FailedRank& each : ranks) {
-    if (const auto code = each.report->mpi_peers_exit_code) codes.insert(*code);
+    if (const auto code = each.report->mpi_peers_exit_code)
+      first_aborts.emplace(*code, each.when());
   }
   std::set<int> ended;
   for (const FailedRank& each : ranks) {
     const WorkerReport& report = *each.report;
     if (report.mpi_peers_exit_code || (report.finding != exited && report.finding != finished))
       continue;
-    if (codes.contains(report.has_left_mpi ? 0 : report.exit_code)) ended.insert(report.rank);
+    const auto abort = first_aborts.find(report.has_left_mpi ? 0 : report.exit_code);
+    if (abort != first_aborts.end() && each.when() + output_delay >= abort->second)
+      ended.insert(report.rank);
   }
   return ended;
 }
