@@ -154,6 +154,16 @@ def test_a_short_script_succeeds_however_late_threads_start(ddprun, python):
     assert ddprun.run("env", *variables, python["PYTHON_EXEC"], "-c", script).stdout == "1\n"
 
 
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [("sys.exit(3)", 3), ("try: sys.exit(3)\nexcept SystemExit: pass", 0), ("1 / 0", 1)],
+)
+def test_a_file_that_is_left_open_is_flushed(ddprun, python, tmp_path, ending, code):
+    text = f"import sys\nlog = open('log', 'w')\nlog.write('kept')\n{ending}"
+    ddprun.run(ddprun.script("open.py", text), env=python, exit_code=code)
+    assert (tmp_path / "log").read_text() == "kept"
+
+
 def test_no_python_hook_adds_nothing(ddprun):
     environment = ddprun.run("--no-python-hook", "env").stdout
     assert "PYTHONPATH" not in environment

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Exit:
-    """An exit with a failure. It keeps no frame whose variables it would keep alive."""
+    """An exit with a failure. Of the program's frames it keeps only the outermost."""
 
     def __init__(
         self, status: object, caller: "FrameType | None", handled: "BaseException | None"
@@ -19,13 +19,19 @@ class Exit:
         while caller is not None and caller.f_back is not None:
             caller = caller.f_back
         self._outermost, self._instruction = caller, caller and caller.f_lasti
+        self._has_ended = True  # once there is no frame to ask
         self.handled = handled is not None
         self.code = (status % 256 or 1) if isinstance(status, int) else 1
         self.error = describe.exit_call(status, handled)
 
     def has_ended_program(self) -> bool:
         """As opposed to having been caught."""
-        return self._outermost is None or self._outermost.f_lasti == self._instruction
+        frame = self._outermost
+        return self._has_ended if frame is None else frame.f_lasti == self._instruction
+
+    def let_go_of_frame(self) -> None:
+        """Or Python would not finalize the program's globals, such as a file left open."""
+        self._has_ended, self._outermost = self.has_ended_program(), None
 
     def is_held_up(self, main_thread: int) -> bool:
         """Whether it has ended the program, and Python now waits for other threads."""

@@ -194,13 +194,16 @@ class Link:
                 self._socket.sendall(frame_of(kind, body), _socket.MSG_NOSIGNAL)
 
     def _report_if_failed(self) -> bool:
-        error = getattr(sys, "last_value", None)
-        if error is None or os.getpid() != self._pid:
+        if getattr(sys, "last_value", None) is None or os.getpid() != self._pid:
             return False
         with self._lock:
+            if self._has_failed:
+                return True
             from . import describe
 
-            if not self._has_failed and describe.is_fatal(error, self._main_thread):
+            # Not sooner: a thread that Python stops at its exit would keep the frames alive.
+            error = sys.last_value
+            if error is not None and describe.is_fatal(error, self._main_thread):
                 # An aborted collective leaves garbage behind, on which the program may trip.
                 first = self._watchdog and not self._is_ending and self._watchdog.error()
                 told = describe.description(error) | {"is_probe": describe.is_probe(error)}
@@ -266,6 +269,8 @@ class Link:
         # A thread that is inside PyTorch when Python shuts down would abort the process.
         with self._lock:
             self._is_ending = True
+            if self._exit:
+                self._exit.let_go_of_frame()
         with Harmless():
             if os.getpid() == self._pid and not self._report_if_failed():
                 self.tell_leaving()
@@ -366,8 +371,9 @@ class Link:
         return "{}"
 
     def _report_if_held_up(self) -> None:
-        if self._exit and self._exit.is_held_up(self._main_thread):
-            self.tell_failure()
+        with self._lock:
+            if self._exit and not self._is_ending and self._exit.is_held_up(self._main_thread):
+                self.tell_failure()
 
     def tell_failure(self) -> None:
         """Of a call of sys.exit, for a process whose exit is to come late or in another way."""
