@@ -264,7 +264,9 @@ class Diagnosis {
       add_last_line_unless_shown();
     } else if (worker_.mpi.stage != MpiFacts::Stage::joined || !read_mpi_error("")) {
       set(Finding::exited, fmt::format("exited with code {}", exit.code));
-      read_last_words(program_end);
+      // Libraries' threads complain of lost peers while Python shuts down.
+      const bool chose_code = trainer_.left_at && trainer_.pid == worker_.pid;
+      read_last_words(chose_code ? trainer_.err_when_left : worker_.err, program_end);
     }
     report_.exit_code = exit.code;
   }
@@ -326,7 +328,7 @@ class Diagnosis {
     if (error) {
       from_error(*error, Finding::raised, "raised an exception and aborted");
     } else {
-      read_last_words(end_);
+      read_last_words(worker_.err, end_);
     }
   }
 
@@ -367,9 +369,9 @@ class Diagnosis {
   }
 
   // A program that catches an error, prints it and exits is judged by what it printed.
-  void read_last_words(TimePoint program_end) {
+  void read_last_words(const StreamTail& err, TimePoint program_end) {
     report_.evidence = last_lines();
-    for (const StreamTail* tail : {&worker_.err, &worker_.out}) {
+    for (const StreamTail* tail : {&err, &worker_.out}) {
       if (tail->lines.empty() || program_end - tail->last_written > recent_remark) continue;
       const auto traceback = final_traceback(tail->lines);
       const bool ends_in_traceback =
@@ -388,7 +390,7 @@ class Diagnosis {
         report_.is_hardware = row->is_hardware;
         return;
       }
-      if (tail == &worker_.err) report_.summary += ": " + tail->lines.back();
+      if (tail == &err) report_.summary += ": " + tail->lines.back();
     }
   }
 

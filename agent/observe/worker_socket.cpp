@@ -125,6 +125,7 @@ void WorkerSocket::on_message(Worker& worker, Registrant& registrant,
           },
           [&](protocol::Leaving) {
             if (facts.left_at) return;
+            facts.err_when_left = worker.collect_facts().err;
             facts.left_at = Clock::now();
             emit_(lifecycle::WorkerChanged{});
           },

@@ -20,6 +20,11 @@ struct ExitStatus {
   bool is_success() const { return code == 0 && signal == 0; }
 };
 
+struct StreamTail {
+  std::vector<std::string> lines;
+  TimePoint last_written;
+};
+
 // A process that registered on the agent's socket.
 struct TrainerFacts {
   int pid = 0;
@@ -31,11 +36,7 @@ struct TrainerFacts {
   TimePoint answer_at;
   std::optional<TimePoint> left_at;   // when its program finished
   std::optional<TimePoint> ended_at;  // when its process exited
-};
-
-struct StreamTail {
-  std::vector<std::string> lines;
-  TimePoint last_written;
+  StreamTail err_when_left;
 };
 
 // Why a rank cannot go on in its MPI world.

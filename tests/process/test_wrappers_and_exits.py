@@ -25,6 +25,31 @@ main()
 """
 
 
+# As a library's thread does when it loses a peer while Python shuts down.
+COMPLAINS_LATE = """
+import os, sys, time
+class Library:
+    def __del__(self, os=os, time=time, open=open):
+        open("gone", "w").close()
+        while not os.access("missed", os.F_OK):
+            time.sleep(0.01)
+        os.write(2, b"UNAVAILABLE: Connection reset by peer\\n")
+if os.environ["RANK"] == "1":
+    library = Library()
+    print("no data", file=sys.stderr)
+    sys.exit(3)
+while not os.path.exists("gone"):
+    time.sleep(0.01)
+os.system(f"(tail --pid {os.getpid()} -s 0.01 -f /dev/null; touch missed) &")
+raise RuntimeError("[gloo/transport/tcp/pair.cc] Connection closed by peer")
+"""
+
+
+def test_what_is_printed_after_a_program_has_ended_does_not_explain_its_exit(ddprun):
+    job = ddprun.job(ddprun.script("late.py", COMPLAINS_LATE), workers=1)
+    job.agreed(3, kind="exit", rank=1, summary="exited with code 3: no data")
+
+
 @pytest.mark.parametrize("clean_up", [0, 600])
 def test_an_error_that_is_caught_in_silence_and_turned_into_an_exit(ddprun, clean_up):
     job = ddprun.job(
