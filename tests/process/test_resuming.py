@@ -176,6 +176,22 @@ def test_a_snapshot_opens_in_pytorch_and_on_other_ranks(ddprun, kind, before, af
     assert set(samples) == set(range(144)) and len(samples) < 144 + 4 * after
 
 
+LEAVES_OPEN = """import torch, ddprun
+class Net(torch.nn.Linear):
+    def forward(self, batch): return super().forward(batch)
+log = open("log", "w")
+state = ddprun.State(model=Net(1, 1))
+for batch in state.batches(range(3)):
+    print(batch, file=log)
+    state.commit()
+"""
+
+
+def test_a_file_that_is_left_open_is_flushed(ddprun, tmp_path):
+    ddprun.run(*SAVING, ddprun.script("open.py", LEAVES_OPEN))
+    assert (tmp_path / "log").read_text() == "0\n1\n2\n"
+
+
 @full
 def test_another_model_is_refused(ddprun):
     stopped_at(ddprun, 2, ranks=1)

@@ -6,13 +6,13 @@ import contextlib
 import functools
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 from ._buckets import BucketOrder
 from ._lasting import LastingLoaders
 from ._layout import Layout
+from ._loop_end import LoopEnd
 from ._loops import Commit, Place, stack_of
 from ._objects import Objects
 from ._position import Position
@@ -60,12 +60,12 @@ class Tracking:
         self._waiting: int | None = None  # a committed step that waits for the next batch
         self._has_batches = False
         self._creation = stack_of(sys._getframe(2))
-        self._last_commit: tuple[int, list[Place]] | None = None  # its thread and stack
+        self._loop_end = LoopEnd(snapshots, self._creation)
         self._prelude = Prelude(record, restore)
 
     def note_read(self) -> None:
         """The program reads its step or epoch."""
-        if not self._prelude.is_compiling() and not self._last_commit:
+        if not self._prelude.is_compiling() and not self._loop_end.last_commit:
             frame = sys._getframe(2)
             self._prelude.on_read(Place(frame.f_code, frame.f_lineno))
 
@@ -76,10 +76,9 @@ class Tracking:
         loop also has a batch left, so what follows the loop finds its variables set.
         """
         stack = stack_of(sys._getframe(2))
-        is_first, self._last_commit = not self._last_commit, (threading.get_ident(), stack)
-        if is_first:
+        if not self._loop_end.last_commit:
             self._prelude.on_commit(lambda: Commit(stack, self._creation), self._has_batches)
-            threading.Thread(target=self._watch_stop, name="ddprun-stop", daemon=True).start()
+        self._loop_end.note_commit(stack)
         is_in_step = self._fetcher == threading.get_ident()
         if self._waiting is not None:
             self._snapshots.pass_over(self._waiting)
@@ -119,21 +118,7 @@ class Tracking:
     def finish(self, step: int, epoch: int) -> None:
         self._waiting = None
         lay_out = functools.partial(self._lay_out, step, epoch)
-        self._snapshots.finish(step, lay_out if self._last_commit else lambda: None)
-
-    def _watch_stop(self) -> None:
-        """A stop waits for the next commit, which will not come once the loop has ended."""
-        while not self._snapshots.is_stopping:
-            time.sleep(0.25)
-        while self._snapshots.is_stopping and (last := self._last_commit):
-            commit = Commit(last[1], self._creation)
-            can_tell, looks = commit.can_tell_the_end(), 0
-            # `finish` or another loop may be just ahead.
-            while self._last_commit is last and self._snapshots.is_stopping:
-                looks = looks + 1 if can_tell and commit.is_left_by(last[0]) else 0
-                if looks > 10 and self._snapshots.leave():
-                    return
-                time.sleep(0.05)
+        self._snapshots.finish(step, lay_out if self._loop_end.last_commit else lambda: None)
 
     def batches(self, loader: Iterable[Any], epoch: Callable[[], int]) -> Iterator[tuple[int, Any]]:
         """Each with its place in the epoch."""
