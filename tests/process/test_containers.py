@@ -80,6 +80,7 @@ def test_a_file_size_limit_below_the_environment_is_named(ddprun):
 def test_the_lack_of_any_temporary_folder_is_named(ddprun):
     mounts = 'mount -t tmpfs -o ro x /dev/shm && mount -t tmpfs -o ro x /tmp && exec "$@"'
     prefix = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mounts, "sh"]
-    node = ddprun.spawn([*prefix, DDPRUN, "--tee", 3, "true"], cwd="/")
+    # The mount would hide the path of a checkout in /tmp.
+    node = ddprun.spawn([*prefix, "./ddprun", "--tee", 3, "true"], cwd=DDPRUN.parent)
     assert node.wait() == 2
     assert "cannot create its log files in $TMPDIR, /tmp or /dev/shm" in node.verdict
