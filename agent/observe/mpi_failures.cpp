@@ -29,7 +29,7 @@ std::optional<MpiFailure> printed_mpi_abort(const WorkerFacts& worker, TimePoint
       if (!code) continue;
       // Only a world of one aborts its world untold, and that may be a helper of the worker.
       const bool is_on_world = line.find(" in comm 0)", close) != std::string::npos;
-      if (!is_on_world || (worker.exit && worker.exit->code == static_cast<std::uint8_t>(*code)))
+      if (!is_on_world || (worker.exit && worker.exit->code == (*code & 0xff)))
         return MpiFailure{MpiFailure::Kind::aborted, *code, line, tail->last_written};
     }
   }
