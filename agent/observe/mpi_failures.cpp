@@ -27,7 +27,7 @@ std::optional<MpiFailure> printed_mpi_abort(const WorkerFacts& worker, TimePoint
       const std::size_t digits = open + opening.size();
       const auto code = parse_number<int>(line.substr(digits, close - digits));
       if (!code) continue;
-      // Only a world of one aborts its world untold, and that may be a helper of the worker.
+      // PMI reports a world's abort unless the world has one rank, as a worker's helper's has.
       const bool is_on_world = line.find(" in comm 0)", close) != std::string::npos;
       if (!is_on_world || (worker.exit && worker.exit->code == (*code & 0xff)))
         return MpiFailure{MpiFailure::Kind::aborted, *code, line, tail->last_written};
